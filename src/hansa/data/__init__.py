@@ -1,0 +1,1 @@
+"""What clients hold: collections, partitions and tables."""
