@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -30,6 +31,7 @@ _NAMESPACE = "hansa"
 # optree sorts dict keys unless told not to. A model's parameters should stay in the model's order.
 _key_order = ExitStack()
 _key_order.enter_context(optree.dict_insertion_ordered(True, namespace=_NAMESPACE))
+atexit.register(_key_order.close)
 
 
 class Struct:
@@ -108,9 +110,9 @@ def _check_names(given: list[str]) -> None:
 
 
 optree.register_pytree_node(
-    Struct,  # type: ignore[arg-type]
+    Struct,
     lambda struct: (tuple(struct), tuple(name for name, _ in elements(struct))),
-    lambda names, values: Struct(zip(names, values, strict=True)),  # type: ignore[arg-type]
+    lambda names, values: Struct(zip(names, values, strict=True)),  # type: ignore[call-overload]
     namespace=_NAMESPACE,
 )
 
@@ -152,7 +154,7 @@ def elements(container: Tree) -> list[Element]:
     raise TypeError(f"expected a mapping, record, list or tuple, not {type(container).__name__}")
 
 
-def build(kind: type, pairs: Sequence[Element]) -> Tree:
+def build(kind: Any, pairs: Sequence[Element]) -> Tree:
     """Makes a container of the given class: the inverse of `elements`."""
     if kind is type(None):
         return None
