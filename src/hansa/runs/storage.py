@@ -1,0 +1,176 @@
+"""A tree in one safetensors file, without pickle.
+
+The file holds two uint8 tensors: `structure`, the tree in MessagePack, and `data`, the bytes of all its tensors. So the
+safetensors header, which is limited to 100 MB, does not grow with the tree. The metadata entry `hansa.tree` is a JSON
+object with the format's `version` and the `sha256` of `structure` followed by `data`.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+import msgspec
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from hansa import tree
+from hansa.errors import InputError
+from hansa.files import PathLike, atomic_write
+from hansa.runs.containers import SCALARS, Plain, TreePath, as_plain, shaped_like, show_path, steps
+from hansa.tree import Struct, Tree
+
+__all__ = ["load_tree", "save_tree"]
+
+FORMAT_VERSION = 1
+MAX_DEPTH = 64
+
+_STAMP = "hansa.tree"  # One entry only: safetensors orders several at random, and equal trees should be equal files.
+_KINDS = {"dict": dict, "list": list, "tuple": tuple, "Struct": Struct}
+_DTYPES = {str(value): value for value in vars(torch).values() if type(value) is torch.dtype}
+
+
+class _Stamp(msgspec.Struct):
+    version: int
+    sha256: str = ""  # A later format may do without it, and must still be recognised as later.
+
+
+class _Span(msgspec.Struct, array_like=True, tag="tensor"):
+    """Where a tensor lies in `data`."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    start: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + math.prod(self.shape) * _DTYPES[self.dtype].itemsize
+
+
+class _BigInt(msgspec.Struct, array_like=True, tag="int"):
+    """An integer beyond MessagePack's 64 bits, such as a random generator's state."""
+
+    hexadecimal: str
+
+
+class _Branch(msgspec.Struct, array_like=True, tag="branch"):
+    kind: Literal["dict", "list", "tuple", "Struct"]
+    names: list[_Node]
+    children: list[_Node]
+
+
+_Node: TypeAlias = bool | int | float | str | _Span | _BigInt | _Branch | None
+_Placed: TypeAlias = list[tuple[_Span, Tensor]]
+
+
+def save_tree(path: PathLike, tree: Tree, overwrite: bool = False) -> None:
+    """Stores tensors, None, bools, numbers and text, in containers nested at most 64 deep.
+
+    The file appears whole or not at all. Without `overwrite`, an existing one is a FileExistsError.
+    """
+    placed: _Placed = []
+    encoded = bytearray(msgspec.msgpack.encode(_encode(tree, (), placed)))
+    structure, data = torch.frombuffer(encoded, dtype=torch.uint8), _pack(placed)
+    stamp = msgspec.json.encode(_Stamp(FORMAT_VERSION, _checksum(structure, data))).decode()
+    with atomic_write(path, overwrite=overwrite) as file:
+        file.write(safetensors.torch.save({"structure": structure, "data": data}, {_STAMP: stamp}))
+
+
+def load_tree(path: PathLike, like: Tree = None) -> Tree:
+    """Reads what `save_tree` stored. Each tensor comes back on the CPU, with memory of its own.
+
+    A file names no classes, so records come back as dicts unless the template `like` supplies theirs. Names, dtypes
+    and shapes must match the template, except where it has None, an empty dict or an empty list.
+    """
+    if not Path(path).is_file():
+        raise InputError(f"there is no file {path}")
+    try:
+        return shaped_like(_read(path), like)
+    except InputError as error:
+        raise InputError(f"cannot load {path}: {error}") from error
+
+
+def _encode(value: Any, path: TreePath, placed: _Placed) -> _Node:
+    if isinstance(value, Tensor):
+        return _place(value, path, placed)
+    if type(value) is int and value.bit_length() > 63:
+        return _BigInt(hex(value))
+    if type(value) in SCALARS:
+        return value
+    if (plain := as_plain(value)) is None:
+        raise InputError(
+            f"`{show_path(path)}` is a {type(value).__name__}, which cannot be stored; "
+            "convert it to a tensor, or to Python's own bool, int, float or str"
+        )
+    if len(path) >= MAX_DEPTH:
+        raise InputError(f"`{show_path(path[:3])}/...` is nested more than {MAX_DEPTH} deep, or contains itself")
+    names = [_encode(name, path, placed) for name in _names(plain, path)]
+    children = [_encode(child, (*path, step), placed) for step, child in steps(plain)]
+    return _Branch(type(plain).__name__, names, children)  # type: ignore[arg-type]
+
+
+def _names(plain: Plain, path: TreePath) -> list[Any]:
+    if isinstance(plain, dict) and (unfit := [key for key in plain if type(key) not in (str, int)]):
+        raise InputError(f"`{show_path(path)}` has the key {unfit[0]!r}; only str and int keys can be stored")
+    return [name for name, _ in tree.elements(plain)]
+
+
+def _place(tensor: Tensor, path: TreePath, placed: _Placed) -> _Span:
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested or tensor.is_meta:
+        raise InputError(f"`{show_path(path)}` is a sparse, quantized, nested or meta tensor; store a dense one")
+    end = placed[-1][0].stop if placed else 0
+    span = _Span(str(tensor.dtype), tuple(tensor.shape), end + -end % tensor.itemsize)  # A view must be aligned.
+    placed.append((span, tensor))
+    return span
+
+
+@torch.no_grad()
+def _pack(placed: _Placed) -> Tensor:
+    data = torch.zeros(placed[-1][0].stop if placed else 0, dtype=torch.uint8, device="cpu")
+    for span, tensor in placed:
+        data[span.start : span.stop].view(tensor.dtype).view(span.shape).copy_(tensor)
+    return data
+
+
+def _checksum(structure: Tensor, data: Tensor) -> str:
+    digest = hashlib.sha256(structure.numpy().data)
+    digest.update(data.numpy().data)
+    return digest.hexdigest()
+
+
+def _read(path: PathLike) -> Tree:
+    try:
+        with safetensors.safe_open(path, framework="pt") as file:
+            stamp = _read_stamp(file.metadata() or {})
+            structure, data = file.get_tensor("structure"), file.get_tensor("data")
+        if stamp != _Stamp(FORMAT_VERSION, _checksum(structure, data)):
+            raise InputError("it is damaged (the checksum does not match); use an earlier copy")
+        return _decode(msgspec.msgpack.decode(structure.numpy().data, type=_Node), data)
+    except (safetensors.SafetensorError, msgspec.DecodeError) as error:
+        raise InputError(f"it is truncated or damaged ({error}); use an earlier copy") from error
+
+
+def _read_stamp(metadata: dict[str, str]) -> _Stamp:
+    if _STAMP not in metadata:
+        raise InputError("it is a safetensors file, but not a tree that Hansa stored")
+    stamp = msgspec.json.decode(metadata[_STAMP], type=_Stamp)
+    if stamp.version > FORMAT_VERSION:
+        raise InputError(f"its format version {stamp.version} is newer than {FORMAT_VERSION}; upgrade Hansa")
+    return stamp
+
+
+def _decode(node: _Node, data: Tensor) -> Tree:
+    if isinstance(node, _Span):
+        if node.dtype not in _DTYPES:
+            raise InputError(f"it holds a {node.dtype} tensor, which this PyTorch lacks; upgrade PyTorch")
+        return data[node.start : node.stop].clone().view(_DTYPES[node.dtype]).view(node.shape)
+    if isinstance(node, _BigInt):
+        return int(node.hexadecimal, 16)
+    if isinstance(node, _Branch):
+        pairs = zip(node.names, node.children, strict=True)
+        return tree.build(_KINDS[node.kind], [(_decode(name, data), _decode(child, data)) for name, child in pairs])
+    return node
