@@ -1,0 +1,94 @@
+"""One batch as the named metrics read it. Whatever several of them need is computed once.
+
+Rows are masked, never selected, so no shape depends on a value and a GPU is never waited for.
+"""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hansa.errors import InputError
+from hansa.metrics.layout import are_ignored, as_rows, name_a_class
+from hansa.metrics.tasks import Task, require_columns
+
+Counts = Mapping[str, Tensor]
+
+
+class Batch:
+    """Outputs [m, k] and labels [m, 1] or [m, k], with a mask [m] of the rows that can be scored."""
+
+    def __init__(self, outputs: Any, labels: Any, task: Task) -> None:
+        self.task = task
+        self.outputs, self.labels = as_rows(outputs, labels)
+        require_columns(self.outputs.shape[1], task)
+        find_faults = self._regression_faults if task.kind == "regression" else self._class_faults
+        wanted, bad_outputs, bad_labels = find_faults()
+        self.usable = wanted & ~bad_outputs & ~bad_labels
+        self.census = {
+            "scored": wanted.sum(),
+            "bad_outputs": (wanted & bad_outputs).sum(),
+            "bad_labels": (wanted & bad_labels).sum(),
+        }
+
+    @cached_property
+    def actual(self) -> Tensor:
+        """Each row's class, [m]. A soft label stands for its likeliest class."""
+        if self.labels.shape[1] > 1:
+            return self.labels.argmax(1)
+        return torch.where(self.usable, self.labels[:, 0], 0).round().long()
+
+    @cached_property
+    def predicted(self) -> Tensor:
+        """Each row's predicted class, [m]: the first arg-max, or for a binary task whether p > 0.5."""
+        return (self.log_odds[:, 0] > 0).long() if self.task.classes == 2 else self.outputs.argmax(1)
+
+    @cached_property
+    def log_odds(self) -> Tensor:
+        """Of class 1 as [m, 1] if there are two classes, else of each class against the rest as [m, k].
+
+        Probabilities are avoided where possible, as those of a confident model all round to 0 or 1.
+        """
+        outputs = self.outputs.double()
+        if not self.task.logits:
+            return (outputs[:, -1:] if self.task.classes == 2 else outputs).logit()
+        if self.task.classes == 2:
+            return outputs if outputs.shape[1] == 1 else outputs.diff(dim=1)
+        log_probabilities = outputs.clamp(max=torch.finfo(outputs.dtype).max).log_softmax(1)
+        return log_probabilities - (-log_probabilities.expm1()).log()
+
+    def histogram(self, cells: Tensor, size: int) -> Tensor:
+        """Counts how often usable rows name each cell, given their cells as [m] or [m, j]."""
+        cells = cells.unsqueeze(1) if cells.ndim == 1 else cells
+        weights = self.usable.long().unsqueeze(1).expand_as(cells)
+        return cells.new_zeros(size).index_add(0, cells.flatten(), weights.flatten())
+
+    def _class_faults(self) -> tuple[Tensor, Tensor, Tensor]:
+        largest = self.outputs.amax(1)  # NaN if any entry is
+        if not self.task.logits:
+            bad_outputs = ~((self.outputs.amin(1) >= 0) & (largest <= 1))
+        elif self.task.classes == 2:
+            bad_outputs = self.log_odds[:, 0].isnan()
+        else:
+            bad_outputs = largest.isnan() | largest.isneginf()
+        return ~are_ignored(self.labels), bad_outputs, ~name_a_class(self.labels, self.outputs.shape[1])
+
+    def _regression_faults(self) -> tuple[Tensor, Tensor, Tensor]:
+        if self.labels.shape != self.outputs.shape:
+            raise InputError(f"regression needs a label for each output, but a row has {self.task.targets} and 1 label")
+        bad_outputs, bad_labels = ~self.outputs.isfinite().all(1), ~self.labels.isfinite().all(1)
+        return torch.ones_like(bad_labels), bad_outputs, bad_labels
+
+
+def obstacle(counts: Counts, task: Task) -> str | None:
+    """Says why no named metric is defined, if so. Leaving faulty rows out instead would flatter a broken model."""
+    rows, regression = int(counts["scored"]), task.kind == "regression"
+    if bad := int(counts["bad_outputs"]):
+        fault = "NaN or infinite" if regression else "NaN" if task.logits else "NaN or not probabilities"
+        return f"{bad} of {rows} outputs are {fault}"
+    if bad := int(counts["bad_labels"]):
+        fault = "NaN or infinite" if regression else f"not among the classes 0 to {task.classes - 1}"
+        return f"{bad} of {rows} labels are {fault}"
+    return None if rows else "no rows"

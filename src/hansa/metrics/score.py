@@ -1,0 +1,38 @@
+"""The result of a metric."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Score:
+    """A metric's value over some rows, with a 95% interval where the counts give one.
+
+    An undefined value is None, and `note` says why. Beside a value, a note warns of rare or absent classes.
+
+    >>> print(Score(0.78125, (0.3512, 0.9549), 8))
+    0.7812 (0.351 to 0.955)
+    >>> print(Score(None, rows=42, note="no positive rows among 42"))
+    undefined (no positive rows among 42)
+    """
+
+    value: float | list[list[int]] | None
+    interval: tuple[float, float] | None = None
+    rows: int = 0
+    note: str | None = None
+
+    def __str__(self) -> str:
+        remarks = [" to ".join(_short(end, 3) for end in self.interval)] if self.interval else []
+        remarks += [self.note] if self.note else []
+        return self._headline() + (f" ({'; '.join(remarks)})" if remarks else "")
+
+    def _headline(self) -> str:
+        if self.value is None:
+            return "undefined"
+        if isinstance(self.value, list):
+            return str(self.value) if len(self.value) <= 4 else f"{len(self.value)} x {len(self.value)} counts"
+        return _short(self.value, 4)
+
+
+def _short(number: float, digits: int) -> str:
+    whole = 10 ** (digits - 1) <= abs(number) < 1e9  # 12345 reads better than 1.23e+04
+    return f"{number:.0f}" if whole else f"{number:.{digits}g}"

@@ -1,0 +1,126 @@
+"""The metrics of a job: counted together at each site, and finished from the totals."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hansa import tree
+from hansa.errors import InputError
+from hansa.metrics import custom
+from hansa.metrics.batch import Batch, Counts, obstacle
+from hansa.metrics.catalog import NAMED, require_fit, require_known
+from hansa.metrics.score import Score
+from hansa.metrics.tasks import Task
+
+Choice = str | custom.Custom
+
+
+@dataclass(frozen=True)
+class MetricSet:
+    """Metrics under the names they are reported by. `resolve` makes one."""
+
+    entries: tuple[tuple[str, Choice], ...]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(name for name, _ in self.entries)
+
+    @property
+    def needs_task(self) -> bool:
+        return any(isinstance(metric, str) for _, metric in self.entries)
+
+    @torch.no_grad()
+    def count(self, outputs: Any, labels: Any, task: Task | None = None) -> dict[str, Tensor]:
+        """Reduces a batch of raw outputs to int64 counts and float64 sums, whose shapes depend only on the task."""
+        counts = self._count_named(outputs, labels, self._fitting(task)) if self.needs_task else {}
+        counts["rows"] = rows = _rows(outputs, labels)
+        for name, metric in self.entries:
+            if not isinstance(metric, str):
+                counts |= custom.count(name, metric, outputs, labels, rows)
+        return counts
+
+    def finish(self, counts: Counts, task: Task | None = None) -> dict[str, Score]:
+        """Scores the sum of any number of `count` results."""
+        counts = {key: total.cpu() for key, total in counts.items()}
+        return {
+            name: _finish_named(metric, counts, self._fitting(task))
+            if isinstance(metric, str)
+            else custom.finish(name, metric, counts)
+            for name, metric in self.entries
+        }
+
+    def _count_named(self, outputs: Any, labels: Any, task: Task) -> dict[str, Tensor]:
+        batch = Batch(outputs, labels, task)
+        counts = dict(batch.census)
+        for tally in dict.fromkeys(tally for name in self._named() for tally in NAMED[name].tallies):
+            counts |= tally(batch)
+        return counts
+
+    def _named(self) -> list[str]:
+        return [metric for _, metric in self.entries if isinstance(metric, str)]
+
+    def _fitting(self, task: Task | None) -> Task:
+        if task is None:
+            raise InputError(f"the metrics {', '.join(self._named())} need a task")
+        for name in self._named():
+            require_fit(name, task)
+        return task
+
+
+def resolve(metrics: Sequence[Choice] | Mapping[str, Choice] | Choice) -> MetricSet:
+    """Checks a user's choice of metrics: names, functions of (outputs, labels), or `Metric`s.
+
+    >>> chosen, task = resolve(["accuracy"]), Task("binary", 2)
+    >>> counts = chosen.count(torch.tensor([2.0, -1.0, 3.0, 0.5]), torch.tensor([1, 0, 1, 0]), task)
+    >>> print(chosen.finish(counts, task)["accuracy"])
+    0.75 (0.301 to 0.954)
+    """
+    if isinstance(metrics, Mapping):
+        entries = tuple(metrics.items())
+    else:
+        listed = metrics if isinstance(metrics, Sequence) and not isinstance(metrics, str) else [metrics]
+        entries = tuple((_name_of(metric), metric) for metric in listed)
+    chosen = MetricSet(entries)
+    for name, metric in entries:
+        _check(name, metric)
+        if chosen.names.count(name) > 1:
+            raise InputError(f"two metrics are called {name!r}; pass a dict to give each a name of its own")
+    return chosen
+
+
+def _name_of(metric: Choice) -> str:
+    if isinstance(metric, str):
+        return metric
+    function = getattr(metric, "func", metric)  # looks through functools.partial
+    name = getattr(function, "__name__", type(function).__name__)
+    return "metric" if name in ("<lambda>", "Metric") else name
+
+
+def _check(name: object, metric: object) -> None:
+    if isinstance(metric, str):
+        require_known(metric)
+    elif not (callable(metric) or isinstance(metric, custom.Metric)):
+        raise InputError(f"a metric is a name, a function of (outputs, labels) or a Metric, not {metric!r}")
+    if not isinstance(name, str) or custom.SEPARATOR in name:
+        raise InputError(f"a metric's name must be text without {custom.SEPARATOR!r}, not {name!r}")
+
+
+def _finish_named(name: str, counts: Counts, task: Task) -> Score:
+    if note := obstacle(counts, task):
+        return Score(None, None, int(counts["scored"]), note)
+    return NAMED[name].finish(counts, task)
+
+
+def _rows(outputs: Any, labels: Any) -> Tensor:
+    """The size of a batch. For a user's own metrics, outputs and labels may be any tree, and labels may be None."""
+    if isinstance(outputs, Tensor) and isinstance(labels, Tensor) and outputs.ndim and labels.ndim:
+        if len(outputs) != len(labels):
+            raise InputError(f"there are {len(outputs)} rows of outputs but {len(labels)} labels")
+        return torch.tensor(len(outputs), device=outputs.device)
+    for leaf in tree.flatten([labels, getattr(outputs, "logits", outputs)]):
+        if isinstance(leaf, Tensor) and leaf.ndim:
+            return torch.tensor(len(leaf), device=leaf.device)
+    raise InputError("neither the outputs nor the labels hold a tensor with one entry a row")
