@@ -1,0 +1,1 @@
+"""Plain tensor mathematics. Nothing here draws random numbers or knows of clients and rounds."""
