@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -86,6 +87,9 @@ class Struct:
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("a Struct is immutable; `tree.update` makes a changed copy")
 
+    def __delattr__(self, name: str) -> None:
+        raise AttributeError("a Struct is immutable")
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Struct, (self._elements,)
 
@@ -162,8 +166,18 @@ def build(kind: Any, pairs: Sequence[Element]) -> Tree:
         return Struct(pairs)
     if issubclass(kind, Mapping):
         return dict(pairs)
+    if dataclasses.is_dataclass(kind) or hasattr(kind, "__attrs_attrs__"):
+        return _build_record(kind, pairs)
     values = [value for _, value in pairs]
     return kind(values) if kind in (list, tuple) or optree.is_structseq_class(kind) else kind(*values)
+
+
+def _build_record(kind: Any, pairs: Sequence[Element]) -> Tree:
+    """Sets the fields as unpickling would, since a constructor may skip, rename or convert some."""
+    record = object.__new__(kind)
+    for name, value in pairs:
+        object.__setattr__(record, name, value)
+    return record
 
 
 def names(container: Tree) -> list[str]:
@@ -198,6 +212,10 @@ def update(container: Tree, /, **changes: Any) -> Tree:
     """Copies a container, with the named fields replaced."""
     if unknown := changes.keys() - names(container):
         raise KeyError(f"no field {min(unknown)!r} among {names(container)}")
+    if isinstance(container, dict):
+        changed = copy.copy(container)  # keeps its class, and a defaultdict's factory
+        changed.update(changes)
+        return changed
     return build(type(container), [(name, changes.get(name, value)) for name, value in elements(container)])
 
 
