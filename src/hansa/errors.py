@@ -26,6 +26,10 @@ class ClientError(HansaError, RuntimeError):
 class NoClientsError(HansaError):
     """Every client of a cohort dropped out or was refused, so there is nothing to aggregate."""
 
+    def __init__(self, message: str, absent: dict[str, str]) -> None:
+        super().__init__(message)
+        self.absent = absent
+
 
 def require_count(name: str, value: object, least: int = 1) -> None:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:

@@ -1,0 +1,1 @@
+"""The language of federated computations, and its compilation to exchanges."""

@@ -1,0 +1,85 @@
+"""Cohorts: the clients of one call, and the boundary between the core and every runtime."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from hansa.core.exchange import Exchange, Reply
+from hansa.core.steps import Host
+
+# A chunk's largest values should together stay in the processor's last cache.
+CHUNK_BYTES = 24 * 2**20
+MOST_IN_CHUNK = 256
+
+
+@dataclass(frozen=True)
+class PerClient:
+    """Values that stay at the clients, by client number. A client that has none holds the default."""
+
+    values: dict[int, Any] = field(default_factory=dict)
+    default: Any = None
+
+    def __getitem__(self, client: int) -> Any:
+        if self.default is None:
+            return self.values[client]
+        return self.values.get(client, self.default)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self.values[client] for client in sorted(self.values))
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def only(self, clients: Sequence[int]) -> PerClient:
+        return PerClient({client: self.values[client] for client in clients if client in self.values}, self.default)
+
+
+class Cohort(ABC):
+    """Clients that can run exchanges. Passed as an argument of a computation, it stands for their own data."""
+
+    @property
+    @abstractmethod
+    def members(self) -> Sequence[int]: ...
+
+    def name(self, client: int) -> str:
+        return str(client)
+
+    @abstractmethod
+    def run(
+        self, exchange: Exchange, message: Sequence[Any], clients: Sequence[int], held: Sequence[PerClient | None]
+    ) -> Reply:
+        """Runs an exchange at some members. `held` has an entry for each of its `reads`; None is their own data."""
+
+
+class Runtime(Cohort):
+    """A whole population. Inside `with`, it may keep workers or connections from one call to the next."""
+
+    @abstractmethod
+    def sample(self, round: int, seed: int = 0) -> Cohort:
+        """Gives the cohort that is invited to a round."""
+
+    def __enter__(self) -> Runtime:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        return None
+
+
+@dataclass
+class InMemory(Cohort):
+    """The clients of a call whose arguments are plain lists."""
+
+    clients: Sequence[int]
+
+    @property
+    def members(self) -> Sequence[int]:
+        return self.clients
+
+    def run(self, exchange: Exchange, message: Sequence[Any], clients: Sequence[int], held: Sequence[Any]) -> Reply:
+        size = max(1, min(MOST_IN_CHUNK, CHUNK_BYTES // max(1, exchange.footprint)))
+        chunks = (clients[start : start + size] for start in range(0, len(clients), size))
+        groups = ((chunk, [[values[client] for client in chunk] for values in held]) for chunk in chunks)
+        return exchange.serve(Host(), message, groups)

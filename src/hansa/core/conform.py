@@ -1,0 +1,64 @@
+"""Checks real values against their types, wherever they enter a computation or leave a user's step."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from hansa import tree
+from hansa.core.types import SequenceType, StructType, TensorType, Type
+from hansa.errors import InputError
+from hansa.randomness import CPU
+
+
+def conform(type_: Type, value: Any, what: str, device: torch.device = CPU) -> Any:
+    """Returns the value with the type's containers, and tensors on the device. `what` names it in an error."""
+    if isinstance(type_, TensorType):
+        return _conform_tensor(type_, value, what, device)
+    if isinstance(type_, StructType):
+        parts = enumerate(zip(type_.elements, unpack(type_, value, what), strict=True))
+        return type_.pack(
+            conform(member, part, f"{what}[{position if name is None else name!r}]", device)
+            for position, ((name, member), part) in parts
+        )
+    if isinstance(type_, SequenceType):
+        if isinstance(value, str | Mapping) or not hasattr(value, "__iter__"):
+            raise InputError(f"{what} should be a sequence {type_}, not a {type(value).__name__}")
+        return [conform(type_.element, item, f"{what}[{index}]", device) for index, item in enumerate(value)]
+    return value
+
+
+def unpack(type_: StructType, value: Any, what: str) -> list[Any]:
+    """Lists a container's values in the type's order. Mappings are matched by name, the rest by position."""
+    if isinstance(value, Mapping):
+        if value.keys() == set(type_.names):
+            return [value[name] for name in type_.names]
+        raise InputError(f"{what} should be {type_}, but has the keys {list(value)}")
+    if not tree.is_container(value):
+        raise InputError(f"{what} should be {type_}, not a {type(value).__name__}")
+    pairs = [] if value is None else tree.elements(value)
+    if len(pairs) != len(type_.elements):
+        raise InputError(f"{what} should be {type_}, but has {len(pairs)} elements")
+    if any(given not in (None, name) for (given, _), name in zip(pairs, type_.names, strict=True)):
+        raise InputError(f"{what} should be {type_}, but has the fields {tree.names(value)}")
+    return [part for _, part in pairs]
+
+
+def _conform_tensor(type_: TensorType, value: Any, what: str, device: torch.device) -> torch.Tensor:
+    if not isinstance(value, torch.Tensor):
+        try:
+            value = _to_tensor(value, type_.dtype)
+        except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+            raise InputError(f"{what} should be {type_}, but this {type(value).__name__} is not: {error}") from None
+    if value.dtype != type_.dtype or not type_.accepts_shape(value.shape):
+        raise InputError(f"{what} should be {type_}, not {TensorType(value.dtype, value.shape)}")
+    return value.detach().to(device)
+
+
+def _to_tensor(value: Any, dtype: torch.dtype) -> torch.Tensor:
+    """Python numbers have no width of their own, so they take the expected one. Arrays keep theirs."""
+    natural = torch.as_tensor(value)
+    if isinstance(value, np.ndarray | np.generic) or not torch.can_cast(natural.dtype, dtype):
+        return natural
+    return torch.tensor(value, dtype=dtype)

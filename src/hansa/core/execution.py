@@ -1,0 +1,63 @@
+"""Runs a plan: the server's steps here, and each exchange through a cohort."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from hansa.core.cohort import Cohort, PerClient
+from hansa.core.graph import Node, Remember
+from hansa.core.plan import Plan
+from hansa.core.types import CLIENTS, placement_of
+from hansa.errors import NoClientsError
+
+
+@dataclass
+class Attendance:
+    """Which clients a call counted, why the others are absent, and what the runtime noted."""
+
+    counted: Sequence[int]
+    absent: dict[str, str] = field(default_factory=dict)
+    notes: dict[str, str] = field(default_factory=dict)
+
+
+def execute(
+    plan: Plan, arguments: dict[Node, Any], results: Sequence[Node], cohort: Cohort
+) -> tuple[list[Any], Attendance]:
+    values = dict(arguments)
+    attendance = Attendance(cohort.members)
+    for exchange in plan.exchanges:
+        _run_at_server(exchange.prepare, values)
+        message = [values[node] for node in exchange.message]
+        reply = cohort.run(exchange, message, attendance.counted, [values[node] for node in exchange.reads])
+        attendance.counted = [client for client in attendance.counted if client not in reply.absent]
+        attendance.absent |= {cohort.name(client): reason for client, reason in sorted(reply.absent.items())}
+        attendance.notes |= reply.notes
+        if not attendance.counted:
+            raise NoClientsError(_why_nobody(attendance.absent), attendance.absent)
+        values |= {node: node.op.report(total) for node, total in zip(exchange.reductions, reply.totals, strict=True)}
+        for position, node in enumerate(exchange.keeps):
+            values[node] = PerClient({client: kept[position] for client, kept in reply.kept.items()})
+    _run_at_server(plan.update, values)
+    return [_result(node, values, attendance.counted) for node in results], attendance
+
+
+def _run_at_server(nodes: Iterable[Node], values: dict[Node, Any]) -> None:
+    for node in nodes:
+        values[node] = node.op(*(values[source] for source in node.inputs))
+
+
+def _result(node: Node, values: dict[Node, Any], counted: Sequence[int]) -> Any:
+    if isinstance(node.op, Remember):
+        old, new = values[node.inputs[0]], _result(node.inputs[1], values, counted)
+        return PerClient(old.values | {client: new[client] for client in counted}, old.default)
+    if placement_of(node.type) is not CLIENTS:
+        return values[node]
+    if not node.per_client:
+        return PerClient(dict.fromkeys(counted, values[node]), default=values[node])
+    return values[node].only(counted)
+
+
+def _why_nobody(absent: dict[str, str]) -> str:
+    reasons = ", ".join(f"{reason}: {count}" for reason, count in Counter(absent.values()).items())
+    return f"no client is left to count ({reasons or 'the cohort is empty'})"

@@ -1,0 +1,128 @@
+"""A traced computation is a flat list of nodes, each an operation on earlier ones."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FrameType
+from typing import Any, ParamSpec, TypeVar
+
+from hansa.core.types import FederatedType, Type, member_of
+from hansa.errors import DefinitionError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+_PACKAGE = str(Path(__file__).parents[1] / "_")[:-1]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+
+
+@dataclass(frozen=True)
+class Guard:
+    """Takes a client out of the round when its input is false."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Remember:
+    """Ends a client-placed state slot: (old, new) gives new at the clients that the round counted, else old."""
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    op: Any  # a Step, a Reducer, or one of the three above
+    inputs: tuple[Node, ...]
+    type: Type
+
+    @property
+    def member(self) -> Type:
+        return member_of(self.type)
+
+    @property
+    def per_client(self) -> bool:
+        """Says whether only the clients can compute this. The server can compute what is equal at all of them."""
+        return isinstance(self.type, FederatedType) and not self.type.all_equal
+
+
+@dataclass
+class Trace:
+    """What has been recorded so far. Only a process has `slots` and `measurements`."""
+
+    seed: int = 0
+    nodes: dict[Node, None] = field(default_factory=dict)  # an ordered set
+    slots: dict[str, Any] | None = None
+    measurements: dict[str, Any] = field(default_factory=dict)
+    scope: str = ""
+    _taken: Counter[str] = field(default_factory=Counter)
+
+    def add(self, op: Any, inputs: tuple[Node, ...], type_: Type) -> Node:
+        if not all(node in self.nodes for node in inputs):
+            raise DefinitionError("this value belongs to another computation; pass it in as an argument")
+        node = Node(op, inputs, type_)
+        self.nodes[node] = None
+        return node
+
+    def unique(self, kind: str, name: str) -> str:
+        """Puts a name in the current scope, numbered if it is taken: `clip/bound`, `clip/bound_2`."""
+        full = self.scope + name
+        self._taken[f"{kind}:{full}"] += 1
+        count = self._taken[f"{kind}:{full}"]
+        return full if count == 1 else f"{full}_{count}"
+
+
+_current: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+def is_tracing() -> bool:
+    return _current.get() is not None
+
+
+def current() -> Trace:
+    if (trace := _current.get()) is None:
+        raise DefinitionError(
+            "federated operators work only in the body of a @hansa.computation or @hansa.process, "
+            "and not inside a function given to `hansa.map`"
+        )
+    return trace
+
+
+@contextmanager
+def tracing(trace: Trace | None) -> Iterator[None]:
+    token = _current.set(trace)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def operator(function: Callable[P, R]) -> Callable[P, R]:
+    """Starts the message of a definition error with the line of the user's code that made the mistake."""
+
+    @functools.wraps(function)
+    def located(*args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            return function(*args, **kwargs)
+        except DefinitionError as error:
+            if not hasattr(error, "line"):
+                error.line = _users_line()  # type: ignore[attr-defined]
+                error.args = (f"{error.line}: {error}",)  # type: ignore[attr-defined]
+            raise
+
+    return located
+
+
+def _users_line() -> str:
+    frame: FrameType = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"

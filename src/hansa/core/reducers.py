@@ -1,0 +1,155 @@
+"""Reducers: how clients' values become one at the server. Accumulating and merging may be grouped in any way."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hansa import tree
+from hansa.core import types
+from hansa.core.blocks import wide
+from hansa.core.columns import Column, Scaled, to_device
+from hansa.core.conform import conform
+from hansa.core.steps import Chunk
+from hansa.core.types import Type
+from hansa.errors import InputError
+from hansa.randomness import CPU
+
+
+@dataclass(eq=False)
+class Reducer(ABC):
+    """`accumulate` and `merge` own their first argument, and may change it."""
+
+    type: Type  # of what each client sends
+
+    @abstractmethod
+    def zero(self) -> Any: ...
+
+    @abstractmethod
+    def accumulate(self, chunk: Chunk, total: Any, column: Column) -> Any: ...
+
+    @abstractmethod
+    def merge(self, total: Any, other: Any) -> Any: ...
+
+    def report(self, total: Any) -> Any:
+        return total
+
+    @property
+    def bytes_sent(self) -> int | None:
+        return types.nbytes(self.type)
+
+
+class Sum(Reducer):
+    def zero(self) -> Any:
+        return [torch.zeros(leaf.size, dtype=wide(leaf.dtype)) for leaf in types.tensors(self.type)]
+
+    def accumulate(self, chunk: Chunk, total: Any, column: Column) -> Any:
+        factors = None
+        if isinstance(column, Scaled):
+            factors, column = column.factors, column.column
+            if not factors.all():  # skip them, as 0 * NaN is NaN
+                if not (counted := factors.nonzero().flatten().tolist()):
+                    return total
+                factors, column = factors[counted], column.take(counted)
+        for block, into in zip(column.blocks(), total, strict=True):
+            block.add_to(into, factors)
+        return total
+
+    def merge(self, total: Any, other: Any) -> Any:
+        return [into.add_(part) for into, part in zip(total, other, strict=True)]
+
+    def report(self, total: Any) -> Any:
+        sums = iter(total)
+        return types.fill(self.type, lambda leaf: narrow(next(sums), leaf.dtype))
+
+
+def narrow(total: Tensor, dtype: torch.dtype) -> Tensor:
+    result = total.to(dtype)
+    if total.dtype == torch.int64 and not torch.equal(result.long(), total):
+        raise InputError(f"a sum reached {total.abs().max()}, which {dtype} cannot hold; sum a wider type")
+    return result
+
+
+@dataclass(eq=False)
+class Extreme(Reducer):
+    """The elementwise minimum or maximum."""
+
+    largest: bool
+
+    def zero(self) -> Any:
+        return None
+
+    def accumulate(self, chunk: Chunk, total: Any, column: Column) -> Any:
+        extreme = torch.amax if self.largest else torch.amin
+        return self.merge(total, tree.map(lambda leaf: extreme(leaf, 0), column.stacked()))
+
+    def merge(self, total: Any, other: Any) -> Any:
+        if total is None or other is None:
+            return other if total is None else total
+        return tree.map(torch.maximum if self.largest else torch.minimum, total, other)
+
+
+class Gather(Reducer):
+    """Every client's value, stacked. Its memory grows with the cohort."""
+
+    def zero(self) -> Any:
+        return []
+
+    def accumulate(self, chunk: Chunk, total: Any, column: Column) -> Any:
+        return self.merge(total, [to_device(column.stacked(), CPU)])
+
+    def merge(self, total: Any, other: Any) -> Any:
+        total += other
+        return total
+
+    def report(self, total: Any) -> Any:
+        return tree.map(lambda *parts: torch.cat(parts), *total)
+
+
+class Tally(Reducer):
+    """A sum of dicts of tensors whose keys and shapes only the data reveals, such as a user's metrics."""
+
+    def zero(self) -> Any:
+        return {}
+
+    def accumulate(self, chunk: Chunk, total: Any, column: Column) -> Any:
+        chunk.for_each(lambda counts: self.merge(total, counts), column)
+        return total
+
+    def merge(self, total: Any, other: Any) -> Any:
+        for name, count in other.items():
+            if name in total and total[name].shape != count.shape:
+                raise InputError(
+                    f"`{name}` has shape {list(count.shape)} here, but {list(total[name].shape)} elsewhere"
+                )
+            total[name] = total.get(name, 0) + count.to(CPU, wide(count.dtype))
+        return total
+
+
+@dataclass(eq=False)
+class Custom(Reducer):
+    initial: Any
+    add: Callable[[Any, Any], Any]
+    join: Callable[[Any, Any], Any]
+    finish: Callable[[Any], Any]
+    returns: Type
+
+    def zero(self) -> Any:
+        return tree.map(torch.clone, self.initial)
+
+    def accumulate(self, chunk: Chunk, total: Any, column: Column) -> Any:
+        for client, value in zip(chunk.clients, column.each(), strict=True):
+            with chunk.host.acting_for(client):
+                total = self.add(total, value)
+        return total
+
+    def merge(self, total: Any, other: Any) -> Any:
+        return self.join(total, other)
+
+    def report(self, total: Any) -> Any:
+        return conform(self.returns, self.finish(total), "the result of `report`")

@@ -1,0 +1,218 @@
+"""Steps: the local operations of a graph. Calling one defines its meaning; `many` is its fast twin for a chunk."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hansa import tree
+from hansa.core import types
+from hansa.core.blocks import Block, scaled
+from hansa.core.columns import Column, Listed, Same, Scaled, Stacked, Zipped
+from hansa.core.conform import conform
+from hansa.core.inference import name_of
+from hansa.core.types import StructType, Type
+from hansa.errors import ClientError
+from hansa.randomness import CPU
+
+
+@dataclass
+class Host:
+    """The process in which clients' steps run: its settings, and what steps keep there between chunks."""
+
+    device: torch.device = CPU
+    engine: str = "auto"
+    names: Sequence[str] | None = None
+    cache: dict[Any, Any] = field(default_factory=dict)
+    notes: dict[str, str] = field(default_factory=dict)
+
+    def name(self, client: int) -> str:
+        return str(client) if self.names is None else self.names[client]
+
+    @contextmanager
+    def acting_for(self, client: int) -> Iterator[None]:
+        try:
+            yield
+        except ClientError:
+            raise
+        except Exception as error:
+            raise ClientError(f"client {self.name(client)} failed with {type(error).__name__}: {error}") from error
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Clients whose steps run together."""
+
+    host: Host
+    clients: Sequence[int]
+
+    def __len__(self) -> int:
+        return len(self.clients)
+
+    def for_each(self, function: Callable[..., Any], *columns: Column) -> list[Any]:
+        results = []
+        for client, *values in zip(self.clients, *(column.each() for column in columns), strict=True):
+            with self.host.acting_for(client):
+                results.append(function(*values))
+        return results
+
+
+class Step(ABC):
+    # Multiply-adds for each row of a client's data. Only a step that is safe to move to another process states it.
+    cost_per_row: int = 0
+
+    @abstractmethod
+    def __call__(self, *values: Any) -> Any: ...
+
+    def many(self, chunk: Chunk, *columns: Column) -> Column:
+        return Listed(chunk.for_each(self, *columns))
+
+
+@dataclass(eq=False)
+class Function(Step):
+    """A user's function, whose results are checked against its type."""
+
+    function: Callable[..., Any]
+    returns: Type
+    batched: bool = False
+
+    def __call__(self, *values: Any, device: torch.device = CPU) -> Any:
+        return conform(self.returns, self.function(*values), f"the result of `{name_of(self.function)}`", device)
+
+    def many(self, chunk: Chunk, *columns: Column) -> Column:
+        if not self.batched:
+            return Listed(chunk.for_each(lambda *values: self(*values, device=chunk.host.device), *columns))
+        arguments = [column.value if isinstance(column, Same) else column.stacked() for column in columns]
+        if all(isinstance(column, Same) for column in columns):
+            return Same(self(*arguments, device=chunk.host.device), len(chunk))
+        try:
+            return Stacked(self.function(*arguments), len(chunk))
+        except Exception:
+            chunk.for_each(self.function, *columns)  # raises with the name of the client at fault
+            raise
+
+
+@dataclass(eq=False)
+class Constant(Step):
+    value: Any
+
+    def __call__(self, *values: Any) -> Any:
+        return tree.map(torch.clone, self.value)  # so that a caller who edits a result cannot edit the graph
+
+
+class Broadcast(Step):
+    def __call__(self, *values: Any) -> Any:
+        return values[0]
+
+
+class ClientNumber(Step):
+    def __call__(self, *values: Any) -> Any:
+        raise NotImplementedError("only a chunk knows its clients")
+
+    def many(self, chunk: Chunk, *columns: Column) -> Column:
+        return Stacked(torch.tensor(chunk.clients, device=chunk.host.device), len(chunk))
+
+
+@dataclass(eq=False)
+class Pick(Step):
+    key: Any
+
+    def __call__(self, *values: Any) -> Any:
+        return values[0][self.key]
+
+    def many(self, chunk: Chunk, *columns: Column) -> Column:
+        return columns[0].pick(self.key)
+
+
+@dataclass(eq=False)
+class Pack(Step):
+    type: StructType
+
+    def __call__(self, *values: Any) -> Any:
+        return self.type.pack(values)
+
+    def many(self, chunk: Chunk, *columns: Column) -> Column:
+        return Zipped(self.type, columns, len(chunk))
+
+
+@dataclass(eq=False)
+class OnTensors(Step):
+    """A step whose fast twin needs its first argument stacked, which ragged values cannot be."""
+
+    type: Type
+
+    def many(self, chunk: Chunk, *columns: Column) -> Column:
+        if types.is_fixed(self.type):
+            return self.together(chunk, *columns)
+        return super().many(chunk, *columns)
+
+    @abstractmethod
+    def together(self, chunk: Chunk, *columns: Column) -> Column: ...
+
+
+class Scale(OnTensors):
+    def __call__(self, *values: Any) -> Any:
+        return tree.map(lambda leaf: scaled(leaf, values[1]), values[0])
+
+    def together(self, chunk: Chunk, *columns: Column) -> Column:
+        column, factors = columns[0], columns[1].stacked()
+        if isinstance(column, Scaled):
+            return Scaled(column.column, scaled(factors.to(torch.result_type(factors, column.factors)), column.factors))
+        return Scaled(column, factors)
+
+
+@dataclass(eq=False)
+class Norm(OnTensors):
+    order: float
+
+    def __call__(self, *values: Any) -> Any:
+        return self._joined([Block(leaf[None]) for leaf in tree.flatten(values[0])])[0]
+
+    def together(self, chunk: Chunk, *columns: Column) -> Column:
+        if isinstance(column := columns[0], Scaled):
+            return Stacked(scaled(self._joined(column.column.blocks()), column.factors.abs()), len(chunk))
+        return Stacked(self._joined(column.blocks()), len(chunk))
+
+    def _joined(self, blocks: list[Block]) -> Tensor:
+        norms = torch.stack([block.norms(self.order).float() for block in blocks], dim=1)
+        return norms.amax(1) if self.order == math.inf else torch.linalg.vector_norm(norms, self.order, dim=1)
+
+
+class IsFinite(OnTensors):
+    def __call__(self, *values: Any) -> Any:
+        return self._all([Block(leaf[None]) for leaf in tree.flatten(values[0])])[0]
+
+    def together(self, chunk: Chunk, *columns: Column) -> Column:
+        return Stacked(self._all(columns[0].blocks()), len(chunk))
+
+    def _all(self, blocks: list[Block]) -> Tensor:
+        return torch.stack([block.checksum() for block in blocks]).isfinite().all(0)
+
+
+@dataclass(eq=False)
+class Binary(OnTensors):
+    """An elementwise function of matching leaves, or of every leaf and one tensor."""
+
+    function: Callable[[Tensor, Tensor], Tensor]
+
+    def __call__(self, *values: Any) -> Any:
+        return self._apply(self.function, *values)
+
+    def together(self, chunk: Chunk, *columns: Column) -> Column:
+        def aligned(left: Tensor, right: Tensor) -> Tensor:
+            return self.function(left, right.reshape(len(right), *[1] * (left.dim() - right.dim()), *right.shape[1:]))
+
+        return Stacked(self._apply(aligned, columns[0].stacked(), columns[1].stacked()), len(chunk))
+
+    @staticmethod
+    def _apply(function: Callable[[Tensor, Tensor], Tensor], left: Any, right: Any) -> Any:
+        if isinstance(right, Tensor):
+            return tree.map(lambda leaf: function(leaf, right), left)
+        return tree.pack_as(left, map(function, tree.flatten(left), tree.flatten(right)))
