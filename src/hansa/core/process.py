@@ -59,6 +59,11 @@ class IterativeProcess:
         return next(iter(self.next.parameters.values()))
 
     @property
+    def argument_types(self) -> list[Type]:
+        """The types of what `next` takes after the state."""
+        return list(self.next.parameters.values())[1:]
+
+    @property
     def bytes_sent(self) -> int:
         """What one client sends in a round."""
         return self.next.plan.bytes_sent
