@@ -1,0 +1,116 @@
+"""Splits a text file into rows of cells.
+
+Polars' CSV reader neither numbers lines, nor reports short rows, nor sees a quote that follows a space. So the grammar
+is a regular expression here, which Polars runs over whole blocks of text.
+"""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import polars as pl
+
+from hansa.data.tables.header import HEAD_ROWS, usual_length
+from hansa.data.tables.source import MAX_ROW_CHARACTERS, Source
+from hansa.errors import InputError
+
+SEPARATORS = "\t;|,"  # in order of preference: commas are the likeliest to be mere punctuation
+BLOCK_CHARACTERS = 1 << 22
+_HEAD_CHARACTERS = 1 << 18
+_INSIDE = r'(?:[^"]|"")*'
+_HINT = re.compile(r'"?sep=([^\w\n"])"?\W*?\n', re.IGNORECASE)
+
+
+def find_separator(path: Path, encoding: str) -> str:
+    """The separator that Excel's `sep=` line names, or else the one that gives the most rows of one length."""
+    head = next(_blocks(path, encoding, _HEAD_CHARACTERS), "\n")
+    if hint := _HINT.match(head):
+        return hint[1]
+
+    def agreeing_rows(separator: str) -> int:
+        lengths = _records(head, separator).head(HEAD_ROWS).str.count_matches(_cell_and_end(separator)).to_list()
+        usual = usual_length(lengths)
+        return lengths.count(usual) if usual > 1 else 0
+
+    best = max(SEPARATORS, key=agreeing_rows)
+    return best if agreeing_rows(best) else ","
+
+
+def read_delimited(source: Source, encoding: str) -> Iterator[pl.DataFrame]:
+    """Yields grids: the line on which each `row` starts, and its trimmed `cells`."""
+    assert source.separator
+    line, unfinished = 1, ""
+    for block in _blocks(source.path, encoding, BLOCK_CHARACTERS):
+        if line == 1 and _HINT.match(block):
+            block = block[block.index("\n") :]
+        # A block may stop inside a quoted cell. Its last record is then that one, and otherwise this extra line.
+        records = _records(unfinished + block + "\n", source.separator)
+        spans = records.str.count_matches("\n", literal=True).cast(pl.Int64)
+        lines = line + spans.cum_sum() - spans
+        if (long := lines.filter(records.str.len_chars() > MAX_ROW_CHARACTERS)).len():
+            limit = f"a row may have {MAX_ROW_CHARACTERS:,} characters at most"
+            raise InputError(f"{source.at(long[0])}: {limit}; look for a quote that is never closed")
+        line, unfinished = lines[-1], records[-1][:-1]
+        _refuse_runaway_quotes(source, records.filter(spans > 1), lines.filter(spans > 1))
+        yield pl.DataFrame({"row": lines[:-1], "cells": _cells(records[:-1], source.separator)})
+    if unfinished:
+        raise _unclosed_quote(source, line)
+
+
+def _blocks(path: Path, encoding: str, size: int) -> Iterator[str]:
+    """Yields whole lines, each ending in a line feed."""
+    try:
+        with path.open(encoding=encoding) as file:
+            while block := file.read(size) + file.readline(MAX_ROW_CHARACTERS):
+                if "\0" in block:
+                    raise UnicodeError
+                yield block.removeprefix("\ufeff").removesuffix("\n") + "\n"
+    except UnicodeError:
+        raise InputError(
+            f"{path} is not {encoding.upper()} text, Parquet or xlsx; save it as one of those, "
+            "or name its encoding, as in --encoding cp1252 or --encoding utf-16"
+        ) from None
+    except LookupError:
+        raise InputError(f"--encoding {encoding!r} is not a text encoding; try utf-8, cp1252 or utf-16") from None
+
+
+def _cell(separator: str) -> str:
+    """A quote is special only at the start of a cell, so 5" is just text."""
+    rest = rf"[^{_escaped(separator)}\n]*"
+    return rf'(?: *"{_INSIDE}(?:"{rest}|\z)|{rest})'
+
+
+def _cell_and_end(separator: str) -> str:
+    return rf"{_cell(separator)}[{_escaped(separator)}\n]"
+
+
+def _escaped(separator: str) -> str:
+    return rf"\x{{{ord(separator):x}}}"
+
+
+def _records(text: str, separator: str) -> pl.Series:
+    cell = _cell(separator)
+    record = rf"{cell}(?:{_escaped(separator)}{cell})*(?:\n|\z)" if '"' in text else r".*\n"
+    return pl.Series([text]).str.extract_all(record)[0]
+
+
+def _cells(records: pl.Series, separator: str) -> pl.Series:
+    if not records.str.contains('"', literal=True).any():
+        return records.str.split(separator).list.eval(pl.element().str.strip_chars())
+    cell = pl.element().str.strip_suffix(separator).str.strip_chars()
+    inside = cell.str.strip_prefix('"').str.strip_suffix('"').str.replace_all('""', '"', literal=True)
+    unquoted = pl.when(cell.str.contains(f'^"{_INSIDE}"$')).then(inside.str.strip_chars()).otherwise(cell)
+    return records.str.extract_all(_cell_and_end(separator)).list.eval(unquoted)
+
+
+def _refuse_runaway_quotes(source: Source, records: pl.Series, lines: pl.Series) -> None:
+    """A quote left open swallows rows up to the next quote, which then has text after it."""
+    assert source.separator
+    runaway = pl.element().str.contains(rf'^ *"{_INSIDE}\n{_INSIDE}" *[^"\s{_escaped(source.separator)}]')
+    broken = lines.filter(records.str.extract_all(_cell_and_end(source.separator)).list.eval(runaway).list.any())
+    if broken.len():
+        raise _unclosed_quote(source, broken[0])
+
+
+def _unclosed_quote(source: Source, line: int) -> InputError:
+    return InputError(f"{source.at(line)}: a cell opens with a quote that is not closed; close it or remove it")
