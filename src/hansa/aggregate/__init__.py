@@ -1,7 +1,19 @@
 """Aggregators: how the clients' values become one at the server. See docs/aggregators.md."""
 
-from hansa.aggregate.basic import ignore_weights, mean, observe, sum
+from hansa.aggregate.basic import concatenate, ignore_weights, mean, observe, sum
+from hansa.aggregate.bounds import clip, zero
 from hansa.aggregate.chains import Chain, chain, stage
+from hansa.aggregate.compression import quantise, top_k
+from hansa.aggregate.gathering import geometric_median, krum, median, sample, trimmed_mean
+from hansa.aggregate.integers import discretise, modular_clip
 from hansa.aggregate.order import Aggregator
+from hansa.aggregate.quantiles import Quantile
+from hansa.aggregate.recipes import compressed, robust, secure
+from hansa.aggregate.rotation import dft, hadamard
+from hansa.aggregate.secure_sums import secure_modular_sum, secure_sum
 
-__all__ = ["Aggregator", "Chain", "chain", "ignore_weights", "mean", "observe", "stage", "sum"]
+__all__ = [
+    "Aggregator", "Chain", "Quantile", "chain", "clip", "compressed", "concatenate", "dft", "discretise",
+    "geometric_median", "hadamard", "ignore_weights", "krum", "mean", "median", "modular_clip", "observe", "quantise",
+    "robust", "sample", "secure", "secure_modular_sum", "secure_sum", "stage", "sum", "top_k", "trimmed_mean", "zero",
+]  # fmt: skip

@@ -1,15 +1,17 @@
-"""The sum and the mean, and the stages that change only weights or measurements."""
+"""The sum and the mean, and the stages that change only weights, layout or measurements."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from hansa.aggregate import order
 from hansa.aggregate.chains import Chain, built_in, chain, trace
+from hansa.aggregate.checks import function, optional
+from hansa.aggregate.layout import layout_of, same_type
 from hansa.aggregate.order import Aggregator
 from hansa.aggregate.weighting import average, equal_weight
+from hansa.core import operators
 from hansa.core.state import measure
 from hansa.core.value import Value
-from hansa.errors import InputError
 
 
 @built_in(order.SUM)
@@ -61,12 +63,16 @@ def ignore_weights(inner: Aggregator, update: Value, weight: Value) -> Value:
     return inner(update, equal_weight())
 
 
-def require_function(name: str, function: object) -> None:
-    if function is not None and not callable(function):
-        raise InputError(f"`{name}` must be a function, not {function!r}")
+@built_in(order.ANYWHERE)
+def concatenate(inner: Aggregator, update: Value, weight: Value) -> Value:
+    """Joins a value's tensors into one vector, so that stages which work on each tensor treat them as a whole."""
+    layout = layout_of(update, "concatenate", integers=True)
+    vector = layout.join(update)
+    result = same_type(inner(vector, weight), vector, "concatenate")
+    return operators.map(layout.from_joined, result, returns=layout.type)
 
 
-@built_in(order.ANYWHERE, clients=require_function, server=require_function)
+@built_in(order.ANYWHERE, clients=optional(function), server=optional(function))
 def observe(
     inner: Aggregator,
     update: Value,

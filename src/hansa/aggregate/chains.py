@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Concatenate, ParamSpec, TypeAlias
 
 from hansa.aggregate import order
+from hansa.aggregate.checks import Check
 from hansa.aggregate.order import Aggregator, Role, Stage
 from hansa.aggregate.weighting import average, equal_weight, plain_sum
 from hansa.core import operators, types
@@ -23,7 +24,6 @@ from hansa.errors import DefinitionError, InputError
 
 P = ParamSpec("P")
 Body: TypeAlias = Callable[Concatenate[Aggregator, Value, Value, P], Value]
-Check: TypeAlias = Callable[[str, Any], None]
 
 _DEFAULT_MEAN = Stage("mean", order.MEAN, average, "mean()")
 
@@ -95,9 +95,10 @@ def chain(*parts: Aggregator) -> Chain:
     Stages after `mean()` wrap its sum of weighted values. A chain with no mean, sum or robust ending takes the weighted
     mean of floats, and the sum of integers. A plain function of `(value, weight)` may come last.
 
-    >>> from hansa.aggregate import mean, sum
-    >>> chain(mean(), chain(sum()))
-    chain(mean(), sum())
+    >>> from hansa.aggregate import clip, mean
+    >>> chain(mean(), clip(2.0))  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    hansa.errors.InputError: `clip(2.0)` cannot come after `mean()`: ... Write chain(clip(2.0), mean())
     """
     return Chain(tuple(stage for part in parts for stage in _stages_of(part)))
 

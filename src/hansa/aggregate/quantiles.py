@@ -1,0 +1,103 @@
+"""Bounds that adapt: each follows a quantile of some number that every client has, such as its update's norm."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from hansa.core import operators
+from hansa.core.computation import define
+from hansa.core.contracts import EstimationProcess
+from hansa.core.graph import operator
+from hansa.core.operators import FLOAT
+from hansa.core.secure import secure_sum_bitwidth
+from hansa.core.state import state
+from hansa.core.types import CLIENTS, SERVER, AtClients, AtServer
+from hansa.core.value import Value, value
+from hansa.errors import DefinitionError, require_between
+
+# An estimate moves by factors, so from zero or infinity it could never return.
+_LEAST, _MOST = 1e-30, 1e30
+
+
+@dataclass(frozen=True)
+class Quantile:
+    """A positive bound that follows the `target` quantile of the clients' numbers (Andrew et al., 2021).
+
+    With b the share of clients at or below the estimate, a round multiplies it by `exp(-rate * (b - target))`. The
+    bound is `multiplier * estimate + increment`. Each client reveals two bits, without noise: whether its number is at
+    or below the estimate, and whether it is finite. Only finite numbers count, since no bound could admit the others.
+    """
+
+    target: float
+    _: KW_ONLY
+    initial: float = 1.0
+    rate: float = 0.2
+    multiplier: float = 1.0
+    increment: float = 0.0
+
+    def __post_init__(self) -> None:
+        require_between("target", self.target, 0, 1, ends="[]")
+        require_between("initial", self.initial, _LEAST, _MOST, ends="[]")
+        require_between("rate", self.rate, 0, ends="()")
+        require_between("multiplier", self.multiplier, 0, ends="()")
+        require_between("increment", self.increment, 0)
+
+    @operator
+    def track(self, numbers: Value, *, secure: bool = False) -> Value:
+        """Gives this round's bound at the server, and learns the next from `{float32}@CLIENTS`.
+
+        The bound depends only on earlier rounds, so using it costs no further exchange.
+        """
+        estimate = state("estimate", float(self.initial))
+        estimate.set(self._next(estimate.value, numbers, secure))
+        return self._report(estimate.value)
+
+    def process(self) -> EstimationProcess:
+        """Compiles it alone: `next(state, numbers)` gives the next estimate, and `report(state)` the bound."""
+        estimate = {"state": AtServer(FLOAT)}
+        return EstimationProcess(
+            define(lambda: value(float(self.initial), SERVER), {}, "initialize"),
+            define(self._next, estimate | {"numbers": AtClients(FLOAT)}, "next"),
+            define(self._report, estimate, "report"),
+        )
+
+    def _next(self, estimate: Value, numbers: Value, secure: bool = False) -> Value:
+        numbers = operators.expect(CLIENTS, numbers, "track")
+        if numbers.member != FLOAT:
+            raise DefinitionError(f"a quantile follows one float32 a client, not {numbers.type}")
+        votes = operators.map(_votes, numbers, operators.broadcast(estimate), batched=True)
+        return operators.map(self._moved, estimate, count(votes, secure))
+
+    def _moved(self, estimate: Tensor, counts: Tensor) -> Tensor:
+        below, voters = counts
+        error = below / voters - self.target if voters else torch.zeros_like(estimate)
+        return (estimate * torch.exp(-self.rate * error)).clamp(_LEAST, _MOST)
+
+    def _report(self, estimate: Value) -> Value:
+        return estimate * float(self.multiplier) + float(self.increment)
+
+
+Bound: TypeAlias = float | Quantile
+
+
+def _votes(number: Tensor, estimate: Tensor) -> Tensor:
+    finite = number.isfinite()
+    return torch.stack([finite & (number <= estimate), finite], dim=-1)
+
+
+def count(flags: Value, secure: bool) -> Value:
+    """Counts the clients at which each bool is true."""
+    ones = operators.cast(flags, lambda _: torch.int64)
+    return secure_sum_bitwidth(ones, 1) if secure else operators.sum(ones)
+
+
+def current_bound(bound: Bound, numbers: Value, secure: bool) -> Value:
+    return bound.track(numbers, secure=secure) if isinstance(bound, Quantile) else value(float(bound), SERVER)
+
+
+def require_bound(name: str, bound: Any) -> None:
+    if not (bound is None or isinstance(bound, Quantile)):
+        require_between(name, bound, 0, math.inf, ends="()")

@@ -1,0 +1,34 @@
+"""Ready-made chains. Each zeroes and clips with bounds that adapt, and then takes the mean."""
+
+from hansa.aggregate.basic import mean
+from hansa.aggregate.bounds import clip, zero
+from hansa.aggregate.chains import Chain, chain
+from hansa.aggregate.compression import quantise
+from hansa.aggregate.secure_sums import secure_sum
+
+MOST_WEIGHT = 2**20 - 1
+
+
+def robust(*, zeroing: bool = True, clipping: bool = True, weighted: bool = True) -> Chain:
+    """Withstands the odd corrupt or outsized update. Against clients that lie, use a median or `krum`.
+
+    >>> robust()
+    chain(zero(), clip(), mean())
+    """
+    return chain(*_bounds(zeroing, clipping), mean(weighted=weighted))
+
+
+def compressed(*, zeroing: bool = True, clipping: bool = True, weighted: bool = True) -> Chain:
+    """Is `robust`, with large tensors sent in 8 bits an entry."""
+    return chain(*_bounds(zeroing, clipping), mean(weighted=weighted), quantise())
+
+
+def secure(*, zeroing: bool = True, clipping: bool = True, weighted: bool = True) -> Chain:
+    """Is `robust`, with every sum a secure one: values, weights and counts. Weights are clipped to 2^20 - 1."""
+    weight_sum = secure_sum(MOST_WEIGHT, lower=0)
+    return chain(*_bounds(zeroing, clipping, secure=True), mean(weighted=weighted, weight_sum=weight_sum), secure_sum())
+
+
+def _bounds(zeroing: bool, clipping: bool, secure: bool = False) -> list[Chain]:
+    wanted = [make for make, on in ((zero, zeroing), (clip, clipping)) if on]
+    return [make(secure=True) if secure else make() for make in wanted]

@@ -1,0 +1,135 @@
+"""Random rotations. They spread a few large entries over all, so that rounding loses less (Suresh et al., 2017)."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hansa import randomness
+from hansa.aggregate.chains import built_in
+from hansa.aggregate.checks import optional, whole
+from hansa.aggregate.layout import Layout, layout_of, same_type
+from hansa.aggregate.order import ROTATE, Aggregator
+from hansa.core import operators, types
+from hansa.core.state import key
+from hansa.core.types import TensorType
+from hansa.core.value import Value
+from hansa.errors import InputError, require_count
+from hansa.kernels import rotations
+from hansa.kernels.precision import widened
+
+
+def _require_power_of_two(name: str, size: Any) -> None:
+    require_count(name, size)
+    if size & (size - 1):
+        raise InputError(f"`{name}` must be a power of two, not {size}")
+
+
+@built_in(ROTATE, repeats=whole(1), block=optional(_require_power_of_two))
+def hadamard(inner: Aggregator, update: Value, weight: Value, *, repeats: int = 1, block: int | None = 4096) -> Value:
+    """Multiplies each tensor by random signs and the Walsh-Hadamard matrix, `repeats` times. The server undoes it.
+
+    A tensor is padded to a power of two. One longer than `block` is instead padded to whole blocks, each rotated on its
+    own. Every party knows the signs, so this hides nothing.
+    """
+    return _rotated(inner, update, weight, _Hadamard(block), repeats, "hadamard")
+
+
+@built_in(ROTATE, repeats=whole(1))
+def dft(inner: Aggregator, update: Value, weight: Value, *, repeats: int = 1) -> Value:
+    """Turns each tensor by random phases and the Fourier transform, `repeats` times. The server undoes it.
+
+    A tensor is padded by one entry at most. Every party knows the phases, so this hides nothing.
+    """
+    return _rotated(inner, update, weight, _Fourier(), repeats, "dft")
+
+
+class _Transform(Protocol):
+    def padded(self, size: int) -> int: ...
+    def draw(self, generator: np.random.Generator, size: int) -> Tensor: ...
+    def forward(self, vector: Tensor, drawn: Tensor) -> Tensor: ...
+    def backward(self, vector: Tensor, drawn: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class _Hadamard:
+    block: int | None
+
+    def padded(self, size: int) -> int:
+        if self.block and size > self.block:
+            return size + -size % self.block
+        return 1 << max(size - 1, 0).bit_length()
+
+    def draw(self, generator: np.random.Generator, size: int) -> Tensor:
+        bits = np.unpackbits(np.frombuffer(generator.bytes(size // 8 + 1), np.uint8), count=size)
+        return torch.from_numpy(1 - 2 * bits.view(np.int8))
+
+    def forward(self, vector: Tensor, drawn: Tensor) -> Tensor:
+        return self._mixed(vector * drawn.to(vector))
+
+    def backward(self, vector: Tensor, drawn: Tensor) -> Tensor:
+        return self._mixed(vector) * drawn.to(vector)
+
+    def _mixed(self, vector: Tensor) -> Tensor:
+        size = vector.shape[-1]
+        return rotations.hadamard(vector.unflatten(-1, (-1, min(size, self.block or size)))).flatten(-2)
+
+
+class _Fourier:
+    forward, backward = staticmethod(rotations.dft), staticmethod(rotations.inverse_dft)
+
+    def padded(self, size: int) -> int:
+        return max(size + size % 2, 2)
+
+    def draw(self, generator: np.random.Generator, size: int) -> Tensor:
+        return torch.from_numpy(generator.random(size // 2, np.float32) * math.tau)
+
+
+@dataclass(frozen=True)
+class _Rotation:
+    layout: Layout
+    transform: _Transform
+    repeats: int
+
+    @property
+    def rotated(self) -> Layout:
+        def vector(leaf: TensorType) -> TensorType:
+            dtype = torch.promote_types(leaf.dtype, torch.float32)
+            return TensorType(dtype, (self.transform.padded(leaf.size.numel()),))
+
+        return Layout(types.retype(self.layout.type, vector))
+
+    def rotate(self, value: Any, shared_key: Tensor) -> Any:
+        rotated, vectors = self.rotated, []
+        for vector, size, draws in zip(self.layout.vectors(value), rotated.sizes, self._draws(shared_key), strict=True):
+            vector = F.pad(widened(vector), (0, size - vector.shape[-1]))
+            for drawn in draws:
+                vector = self.transform.forward(vector, drawn)
+            vectors.append(vector)
+        return rotated.from_vectors(vectors)
+
+    def undo(self, value: Any, shared_key: Tensor) -> Any:
+        vectors = []
+        for vector, draws in zip(self.rotated.vectors(value), self._draws(shared_key), strict=True):
+            for drawn in reversed(draws):
+                vector = self.transform.backward(vector, drawn)
+            vectors.append(vector)
+        return self.layout.from_vectors(vectors)
+
+    def _draws(self, shared_key: Tensor) -> Iterator[list[Tensor]]:
+        generator = randomness.generator(shared_key)
+        for size in self.rotated.sizes:
+            yield [self.transform.draw(generator, size) for _ in range(self.repeats)]
+
+
+def _rotated(inner: Aggregator, update: Value, weight: Value, transform: _Transform, repeats: int, user: str) -> Value:
+    rotation, shared_key = _Rotation(layout_of(update, user, integers=True), transform, repeats), key()
+    sent = operators.map(
+        rotation.rotate, update, operators.broadcast(shared_key), returns=rotation.rotated.type, batched=True
+    )
+    return operators.map(rotation.undo, same_type(inner(sent, weight), sent, user), shared_key, returns=update.member)
