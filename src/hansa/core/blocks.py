@@ -16,7 +16,7 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 def scaled(values: Tensor, factors: Tensor) -> Tensor:
     """Multiplies along the leading axes. A factor of zero gives zeros, where `0 * NaN` would give NaN."""
-    factors = factors.reshape(*factors.shape, *[1] * (values.dim() - factors.dim()))
+    factors = factors.reshape([*factors.shape, *[1] * (values.dim() - factors.dim())])
     product = (values.to(wide(values.dtype)) * factors).to(values.dtype)
     return product if factors.all() else product.masked_fill_(factors == 0, 0)
 

@@ -15,7 +15,7 @@ from hansa.core.execution import Attendance, execute
 from hansa.core.graph import Node, Parameter, Remember, Trace, current, is_tracing, operator, tracing
 from hansa.core.inference import name_of
 from hansa.core.plan import Plan, compile_plan
-from hansa.core.types import FunctionType, StructType, Type
+from hansa.core.types import CLIENTS, FunctionType, StructType, Type
 from hansa.core.value import Value, placed_leaves, value, zip_at
 from hansa.errors import DefinitionError, InputError, PlacementError
 
@@ -31,8 +31,8 @@ class Computation:
         self.__name__ = name
         self.nodes = list(trace.nodes)
         self.parameters = {name: type_of(nest) for name, nest in parameters.items()}
-        self._inputs = [leaf.node for leaf in tree.flatten(parameters)]
-        self._result = tree.map(lambda leaf: leaf.node, result)
+        self.inputs = [leaf.node for leaf in tree.flatten(parameters)]
+        self.outputs = tree.map(lambda leaf: leaf.node, result)
         self.result = type_of(result)
 
     @property
@@ -41,9 +41,13 @@ class Computation:
             return FunctionType(types.as_type(self.parameters), self.result)
         return FunctionType(next(iter(self.parameters.values()), None), self.result)
 
+    def takes(self, *arguments: Type) -> bool:
+        pairs = zip(self.parameters.values(), arguments, strict=True)
+        return len(arguments) == len(self.parameters) and all(wanted.accepts(given) for wanted, given in pairs)
+
     @cached_property
     def plan(self) -> Plan:
-        return compile_plan(self.nodes, tree.flatten(self._result))
+        return compile_plan(self.nodes, tree.flatten(self.outputs))
 
     def __repr__(self) -> str:
         return f"{self.__name__}: {self.signature}"
@@ -53,11 +57,11 @@ class Computation:
 
     def run(self, *args: Any, **kwargs: Any) -> tuple[Any, Attendance]:
         """Runs it, and also says which clients were counted."""
-        given = dict(zip(self._inputs, self._bind(args, kwargs), strict=True))
+        given = dict(zip(self.inputs, self._bind(args, kwargs), strict=True))
         cohort = _cohort_of([argument for node, argument in given.items() if node.per_client])
-        arguments = {node: _admit(node, argument) for node, argument in given.items()}
-        results, attendance = execute(self.plan, arguments, tree.flatten(self._result), cohort)
-        return tree.pack_as(self._result, results), attendance
+        arguments = {node: _admit(node, argument, cohort) for node, argument in given.items()}
+        results, attendance = execute(self.plan, arguments, tree.flatten(self.outputs), cohort)
+        return tree.pack_as(self.outputs, results), attendance
 
     def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         """Lists an argument for each of the graph's parameters."""
@@ -68,14 +72,14 @@ class Computation:
     @operator
     def _inline(self, *args: Any, **kwargs: Any) -> Any:
         copies: dict[Node, Node] = {}
-        for node, argument in zip(self._inputs, self._bind(args, kwargs), strict=True):
+        for node, argument in zip(self.inputs, self._bind(args, kwargs), strict=True):
             copies[node] = accepted(node.type, argument, f"`{node.op.name}` of `{self.__name__}`").node
         for node in self.nodes:
-            if isinstance(node.op, Remember):  # the enclosing process does the remembering
-                copies[node] = copies[node.inputs[1]]
+            if isinstance(node.op, Remember):
+                copies[node] = remembered(*(Value(copies[source]) for source in node.inputs)).node
             elif node not in copies:
                 copies[node] = current().add(node.op, tuple(copies[source] for source in node.inputs), node.type)
-        return tree.map(lambda node: Value(copies[node]), self._result)
+        return tree.map(lambda node: Value(copies[node]), self.outputs)
 
 
 def computation(**parameters: Any) -> Callable[[Callable[..., Any]], Computation]:
@@ -126,6 +130,14 @@ def as_result(nest: Any) -> Any:
     return tree.map(lambda leaf: leaf if isinstance(leaf, Value) else value(leaf, None), nest)
 
 
+def remembered(old: Value, new: Value) -> Value:
+    """Ends a slot, so that the clients that a call leaves out keep what they had before it."""
+    origin = old.node.inputs[0] if isinstance(old.node.op, Remember) else old.node
+    if old.placement is not CLIENTS or (origin.per_client and not isinstance(origin.op, Parameter)):
+        return new
+    return Value(current().add(Remember(), (origin, new.node), types.AtClients(old.member)))
+
+
 def type_of(nest: Any) -> Type:
     return types.as_type(tree.map(lambda leaf: leaf.type, nest))
 
@@ -158,21 +170,25 @@ def _split(type_: Type, argument: Any, what: str) -> Iterator[Any]:
         yield from _split(member, part, what)
 
 
-def _admit(node: Node, argument: Any) -> Any:
+def _admit(node: Node, argument: Any, cohort: Cohort) -> Any:
     """Checks a server argument. A client's is checked where it is used, so that it never has to be fetched."""
     if not node.per_client:
         shared = argument.default if isinstance(argument, PerClient) else argument
         return conform(node.member, shared, f"`{node.op.name}`")
     if isinstance(argument, Cohort):
         return None
-    return argument if isinstance(argument, PerClient) else PerClient(dict(enumerate(argument)))
+    if not isinstance(argument, PerClient):
+        return PerClient(dict(enumerate(argument)))
+    if argument.default is None and (missing := set(cohort.members) - argument.values.keys()):
+        raise InputError(f"`{node.op.name}` has no value for client {cohort.name(min(missing))}")
+    return argument
 
 
 def _cohort_of(arguments: Sequence[Any]) -> Cohort:
     cohorts = {id(argument): argument for argument in arguments if isinstance(argument, Cohort)}
     lists = [argument for argument in arguments if not isinstance(argument, Cohort | PerClient)]
     for argument in lists:
-        if isinstance(argument, str | Mapping) or not hasattr(argument, "__len__"):
+        if isinstance(argument, str | Mapping) or not hasattr(argument, "__len__") or getattr(argument, "ndim", 1) == 0:
             raise InputError(f"an argument at the clients is a list or a Simulator, not a {type(argument).__name__}")
     if len(cohorts) > 1 or len({len(argument) for argument in lists}) > 1:
         raise InputError("the arguments are for different clients; give lists of one length, and one Simulator at most")

@@ -59,6 +59,11 @@ def _conform_tensor(type_: TensorType, value: Any, what: str, device: torch.devi
 def _to_tensor(value: Any, dtype: torch.dtype) -> torch.Tensor:
     """Python numbers have no width of their own, so they take the expected one. Arrays keep theirs."""
     natural = torch.as_tensor(value)
-    if isinstance(value, np.ndarray | np.generic) or not torch.can_cast(natural.dtype, dtype):
+    if isinstance(value, np.ndarray | np.generic):
         return natural
-    return torch.tensor(value, dtype=dtype)
+    if natural.numel() and not torch.can_cast(natural.dtype, dtype):  # an empty list has no kind of number either
+        return natural
+    converted = torch.tensor(value, dtype=dtype)
+    if not (dtype.is_floating_point or dtype.is_complex or torch.equal(converted.to(natural.dtype), natural)):
+        raise OverflowError("it is out of range")
+    return converted

@@ -222,9 +222,7 @@ class LearningProcess(IterativeProcess):
 
 
 def _takes(function: object, *arguments: Type) -> bool:
-    if not isinstance(function, Computation) or len(function.parameters) != len(arguments):
-        return False
-    return all(wanted.accepts(given) for wanted, given in zip(function.parameters.values(), arguments, strict=True))
+    return isinstance(function, Computation) and function.takes(*arguments)
 
 
 def _check_inputs(process: IterativeProcess, arguments: Mapping[str, Placement], optional: int = 0) -> None:

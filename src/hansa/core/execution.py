@@ -49,12 +49,15 @@ def _run_at_server(nodes: Iterable[Node], values: dict[Node, Any]) -> None:
 
 def _result(node: Node, values: dict[Node, Any], counted: Sequence[int]) -> Any:
     if isinstance(node.op, Remember):
-        old, new = values[node.inputs[0]], _result(node.inputs[1], values, counted)
+        origin, new = node.inputs[0], _result(node.inputs[1], values, counted)
+        old = values[origin] if origin.per_client else PerClient(default=values[origin])
         return PerClient(old.values | {client: new[client] for client in counted}, old.default)
     if placement_of(node.type) is not CLIENTS:
         return values[node]
     if not node.per_client:
         return PerClient(dict.fromkeys(counted, values[node]), default=values[node])
+    if values[node].default is not None:  # a slot that was passed through, which absent clients keep too
+        return values[node]
     return values[node].only(counted)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,7 +13,7 @@ from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
 from hansa.core.types import FederatedType, Type, member_of
-from hansa.errors import DefinitionError
+from hansa.errors import DefinitionError, HansaError
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -26,11 +25,20 @@ class Parameter:
     name: str
 
 
+class WithdrawnError(HansaError):
+    """The client's function of a form met a false `require`. The message is the reason."""
+
+
 @dataclass(frozen=True)
 class Guard:
     """Takes a client out of the round when its input is false."""
 
     reason: str
+
+    def __call__(self, passed: Any) -> None:
+        """Runs only in the function of a form, which works for one client and knows of no round."""
+        if not passed:
+            raise WithdrawnError(self.reason)
 
 
 @dataclass(frozen=True)
@@ -63,21 +71,25 @@ class Trace:
     slots: dict[str, Any] | None = None
     measurements: dict[str, Any] = field(default_factory=dict)
     scope: str = ""
-    _taken: Counter[str] = field(default_factory=Counter)
+    _taken: set[tuple[str, str]] = field(default_factory=set)
 
     def add(self, op: Any, inputs: tuple[Node, ...], type_: Type) -> Node:
         if not all(node in self.nodes for node in inputs):
             raise DefinitionError("this value belongs to another computation; pass it in as an argument")
+        # A step sees only the clients of this round, so it reads the new value of a slot that has ended.
+        inputs = tuple(source.inputs[1] if isinstance(source.op, Remember) else source for source in inputs)
         node = Node(op, inputs, type_)
         self.nodes[node] = None
         return node
 
     def unique(self, kind: str, name: str) -> str:
         """Puts a name in the current scope, numbered if it is taken: `clip/bound`, `clip/bound_2`."""
-        full = self.scope + name
-        self._taken[f"{kind}:{full}"] += 1
-        count = self._taken[f"{kind}:{full}"]
-        return full if count == 1 else f"{full}_{count}"
+        full, count = self.scope + name, 1
+        while (kind, full) in self._taken:
+            count += 1
+            full = f"{self.scope}{name}_{count}"
+        self._taken.add((kind, full))
+        return full
 
 
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)

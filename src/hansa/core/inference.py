@@ -51,13 +51,21 @@ def check_batched(function: Callable[..., Any], arguments: Sequence[Type], share
         alone = [tree.map(torch.as_tensor, _try(function, values, arguments)) for values in zip(*held, strict=True)]
         stacked = [values[0] if same else stack(values) for values, same in zip(held, shared, strict=True)]
         together = _try(function, stacked, arguments)
-    try:
-        torch.testing.assert_close(tree.flatten(together), tree.flatten(stack(alone)), equal_nan=True)
-    except (AssertionError, TypeError) as error:
+    found, expected = tree.flatten(together), tree.flatten(stack(alone))
+    if len(found) != len(expected) or not all(map(_is_close, found, expected)):
         raise DefinitionError(
-            f"`{name_of(function)}` is marked `batched`, but gives something else for a leading axis of clients: "
-            f"{str(error).splitlines()[0]} Work on the last axes (`dim=-1`), or drop `batched=True`"
-        ) from None
+            f"`{name_of(function)}` is marked `batched`, but gives something else for a leading axis of clients. "
+            "Work on the last axes (`dim=-1`), or drop `batched=True`"
+        )
+
+
+def _is_close(found: Any, expected: torch.Tensor) -> bool:
+    """Does without `torch.testing.assert_close`, whose first call spends seconds on imports."""
+    if not isinstance(found, torch.Tensor) or (found.dtype, found.shape) != (expected.dtype, expected.shape):
+        return False
+    if not (found.is_floating_point() or found.is_complex()):
+        return torch.equal(found, expected)
+    return torch.allclose(found, expected, max(1e-5, 2 * torch.finfo(found.dtype).eps), 1e-5, equal_nan=True)
 
 
 def stack(values: Sequence[Any]) -> Any:

@@ -26,7 +26,7 @@ def compile_plan(nodes: Sequence[Node], results: Sequence[Node]) -> Plan:
     needed = ancestors(nodes, [*results, *(node for node in nodes if isinstance(node.op, Guard))])
     stage = _stages(needed)
     client_results = [node.inputs[1] if isinstance(node.op, Remember) else node for node in results if node.per_client]
-    goals = [node for node in needed if isinstance(node.op, Reducer | Guard) or node in client_results]
+    goals = [node for node in needed if _needs_clients(node) or node in client_results]
     done = {node for node in needed if isinstance(node.op, Parameter | Remember)}
     exchanges = []
     for number in sorted({stage[goal] for goal in goals if goal not in done}):
@@ -37,6 +37,10 @@ def compile_plan(nodes: Sequence[Node], results: Sequence[Node]) -> Plan:
         wanted_later = {source for node in needed if node not in done for source in node.inputs}
         exchanges.append(_exchange(due, wanted_later.union(client_results)))
     return Plan(tuple(exchanges), tuple(node for node in needed if node not in done))
+
+
+def _needs_clients(node: Node) -> bool:
+    return isinstance(node.op, Reducer) or (isinstance(node.op, Guard) and node.per_client)
 
 
 def ancestors(nodes: Sequence[Node], goals: Iterable[Node]) -> list[Node]:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Self
 
 from hansa import tree
 from hansa.core import types
-from hansa.core.computation import Computation, as_result, declared, define, parameter
-from hansa.core.graph import Remember, Trace, current, is_tracing, operator, tracing
+from hansa.core.computation import Computation, as_result, declared, define, parameter, remembered
+from hansa.core.graph import Trace, is_tracing, operator, tracing
 from hansa.core.inference import name_of
 from hansa.core.state import Slot, measure, scope, state
 from hansa.core.types import CLIENTS, SERVER, FederatedType, StructType, Type
@@ -100,7 +100,7 @@ class MeasuredProcess(IterativeProcess):
 
         def next(before: Any, *arguments: Any) -> Output:
             after, result, measurements = body({slot.name: before[slot.name] for slot in slots}, *arguments)
-            after = {name: _remembered(before[name], new) for name, new in after.items()}
+            after = {name: remembered(before[name], new) for name, new in after.items()}
             return Output(as_state(after), result, measurements)
 
         members = {slot.name: slot.value.member if only_server else slot.value.type for slot in slots}
@@ -153,12 +153,6 @@ def _trace_with_slots(
         output = Output(after, result, zip_at(trace.measurements, SERVER))
         before = {name: slot.value for name, slot in slots.items()} or parameter("state", types.as_type({}))
     return Computation(name_of(function), trace, {"state": before, **inputs}, output), list(slots.values())
-
-
-def _remembered(old: Value, new: Value) -> Value:
-    if old.placement is not CLIENTS:
-        return new
-    return Value(current().add(Remember(), (old.node, new.node), old.type))
 
 
 def _adopt(name: str, type_: Type, initial: Any) -> Any:

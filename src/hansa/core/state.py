@@ -51,13 +51,17 @@ def state(name: str, initial: Any, at: Placement = SERVER, *, type: Any = None) 
         raise DefinitionError(f"the initial value of `{name}` must be a constant; `hansa.zeros_like` makes one")
     name = trace.unique("state", name)
     member = types.as_type(initial if type is None else type)
+    if not member.accepts(given := types.as_type(initial)):
+        raise DefinitionError(f"the initial value of `{name}` is {given}, not {member}")
     slots[name] = Slot(name, initial, parameter(name, types.placed(member, at)))
     return slots[name]
 
 
+@operator
 def zeros_like(given: Value) -> Any:
     """Makes real zeros in the shape of a placed value, to start a slot with."""
-    return types.fill(given.member, lambda leaf: torch.zeros(leaf.size, dtype=leaf.dtype))
+    zeros = (torch.zeros(leaf.size, dtype=leaf.dtype) for leaf in types.tensors(given.member))
+    return types.fill(given.member, lambda _: next(zeros))
 
 
 @operator
@@ -107,6 +111,7 @@ def key(at: Placement = SERVER) -> Value:
     It is a function of the process's seed, so every party can compute it: it is no source of secrets.
     """
     trace, _ = _process_trace("key")
+    types.require_placement(at)
     stream = torch.tensor(randomness.derive(trace.seed, trace.unique("key", "key")))
     shared = operators.map(lambda number: _fold(stream, number), round_number(), returns=INTEGER)
     if at is SERVER:

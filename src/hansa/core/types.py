@@ -24,6 +24,11 @@ class Placement(enum.Enum):
 SERVER, CLIENTS = Placement.SERVER, Placement.CLIENTS
 
 
+def require_placement(at: object) -> None:
+    if not isinstance(at, Placement):
+        raise PlacementError(f"a placement is hansa.SERVER or hansa.CLIENTS, not {at!r}")
+
+
 class Type(ABC):
     @abstractmethod
     def accepts(self, source: Type) -> bool:
@@ -174,6 +179,7 @@ class FederatedType(Type):
     all_equal: bool
 
     def __post_init__(self) -> None:
+        require_placement(self.placement)
         if has_placement(self.member):
             raise PlacementError(f"{self.member} is already placed, so it cannot be placed again")
 

@@ -61,7 +61,8 @@ class Value:
     def _has_no_content(self, *_: Any) -> NoReturn:
         raise DefinitionError(f"{self.type} has no content while it is traced; use `hansa.map` to work on it")
 
-    __bool__ = __float__ = __int__ = __lt__ = __le__ = __gt__ = __ge__ = _has_no_content
+    __bool__ = __float__ = __int__ = __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _has_no_content
+    __hash__ = object.__hash__
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"a placed value has no `{name}`; use `hansa.map` to work on its content")
