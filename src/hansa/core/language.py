@@ -17,6 +17,9 @@ from hansa.core.operators import (
     sum,
 )
 from hansa.core.process import IterativeProcess, MeasuredProcess, Output, process
+from hansa.core.secure import SimulatedSecureSumWarning, secure_modular_sum, secure_sum, secure_sum_bitwidth
+from hansa.core.selection import secure_select, select
+from hansa.core.sequences import sequence_map, sequence_reduce, sequence_sum
 from hansa.core.state import key, measure, round_number, scope, state, zeros_like
 from hansa.core.types import (
     CLIENTS,
@@ -25,6 +28,7 @@ from hansa.core.types import (
     AtServer,
     FederatedType,
     FunctionType,
+    OpaqueType,
     Rows,
     SequenceType,
     StructType,
@@ -36,10 +40,11 @@ from hansa.core.value import Value, upcast, value, zip
 from hansa.tree import Struct
 
 __all__ = [
-    "CLIENTS", "SERVER", "AtClients", "AtServer", "Computation", "FederatedType",
-    "FunctionType", "IterativeProcess", "MeasuredProcess", "Output",
-    "Rows", "SequenceType", "Struct", "StructType", "TensorType", "Type", "Value", "as_type",
-    "broadcast", "computation", "eval", "fold", "gather", "is_finite", "key", "map", "max", "mean", "measure", "min",
-    "norm", "process", "require", "round_number", "scale", "scope", "state", "sum", "upcast", "value", "zeros_like",
-    "zip",
+    "CLIENTS", "SERVER", "AtClients", "AtServer", "Computation", "FederatedType", "FunctionType", "IterativeProcess",
+    "MeasuredProcess", "OpaqueType", "Output", "Rows", "SequenceType", "SimulatedSecureSumWarning", "Struct",
+    "StructType", "TensorType", "Type", "Value",
+    "as_type", "broadcast", "computation", "eval", "fold", "gather", "is_finite", "key", "map", "max", "mean",
+    "measure", "min", "norm", "process", "require", "round_number", "scale", "scope",
+    "secure_modular_sum", "secure_select", "secure_sum", "secure_sum_bitwidth", "select",
+    "sequence_map", "sequence_reduce", "sequence_sum", "state", "sum", "upcast", "value", "zeros_like", "zip",
 ]  # fmt: skip
