@@ -1,0 +1,106 @@
+"""What MapReduce form and broadcast form share: cutting a round into functions that have no placements."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from hansa import tree
+from hansa.core import operators, types
+from hansa.core.computation import Computation, define
+from hansa.core.graph import Node
+from hansa.core.plan import ancestors
+from hansa.core.reducers import Reducer
+from hansa.core.relocation import call_at, guards, replay
+from hansa.core.steps import ClientNumber
+from hansa.core.types import CLIENTS, SERVER, Type
+from hansa.core.value import Value, zip_at
+from hansa.errors import DefinitionError
+
+
+class FormError(DefinitionError):
+    """A computation does not fit a form, or a form's functions do not fit each other."""
+
+
+class Cut:
+    """A computation of `(S@SERVER, {D}@CLIENTS)`, cut where the server's message crosses to the clients."""
+
+    def __init__(self, computation: Computation, expected: str) -> None:
+        if not isinstance(computation, Computation):
+            raise FormError(f"expected a computation, not a {type(computation).__name__}")
+        places = [types.placement_of(type_) for type_ in computation.parameters.values()]
+        if places != [SERVER, CLIENTS] or not computation.inputs[1].per_client:
+            raise FormError(
+                f"the form is for {expected}, and keeps no state at the clients; this is {computation.signature}"
+            )
+        self.state, self.data = computation.inputs
+        self.results: list[Node] = tree.flatten(computation.outputs)
+        self.nodes = ancestors(computation.nodes, [*self.results, *guards(computation.nodes)])
+        self.reductions = [node for node in self.nodes if isinstance(node.op, Reducer)]
+        read = [source for node in self.nodes if node.per_client or node in self.reductions for source in node.inputs]
+        at_clients = (node for node in [*read, *self.results] if types.placement_of(node.type) is CLIENTS)
+        self.message = list(dict.fromkeys(node for node in at_clients if not node.per_client))
+
+    def server_side(self, name: str) -> Computation:
+        """Gives `S -> C`."""
+
+        def prepare(state: Value) -> tuple[Value, ...]:
+            return tuple(replay(self.nodes, {self.state: state}, self.message, None))
+
+        return define(prepare, {self.state.op.name: self.state.member}, name)
+
+    def client_side(self, name: str, results: Any, *, data_first: bool) -> Computation:
+        """Gives the function of D and C whose result is a nest of the clients' nodes."""
+        numbers = [node for node in self.nodes if isinstance(node.op, ClientNumber)]
+        goals, data_name = tree.flatten(results), self.data.op.name
+
+        def work(first: Value, second: Value, client: Any = None) -> Any:
+            data, context = (first, second) if data_first else (second, first)
+            known = {self.data: data, **dict(zip(self.message, context, strict=True))}
+            known |= dict.fromkeys(numbers, client)
+            return tree.pack_as(results, replay(self.nodes, known, [*goals, *guards(self.nodes)], None)[: len(goals)])
+
+        def spare(wanted: str) -> str:
+            return f"{wanted}_" if wanted == data_name else wanted
+
+        context = types.as_type(tuple(node.member for node in self.message))
+        pairs = [(data_name, self.data.member), (spare("context"), context)][:: 1 if data_first else -1]
+        return define(work, dict([*pairs, (spare("client"), operators.INTEGER)] if numbers else pairs), name)
+
+
+def require_unplaced(functions: Mapping[str, object]) -> None:
+    for name, function in functions.items():
+        if not isinstance(function, Computation):
+            raise FormError(f"`{name}` must be a computation; decorate it with @hansa.computation")
+        if any(types.has_placement(node.type) for node in function.nodes):
+            raise FormError(f"`{name}` runs in one place, so none of its values may be placed: {function.signature}")
+
+
+def require_takes(name: str, function: Computation, *arguments: Type) -> None:
+    if not function.takes(*arguments):
+        raise FormError(f"`{name}` must take ({', '.join(map(str, arguments))}), but is {function.signature}")
+
+
+def parameter_at(position: int, name: str, function: Computation) -> tuple[str, Type]:
+    if len(function.parameters) <= position:
+        raise FormError(f"`{name}` has too few parameters: {function.signature}")
+    return list(function.parameters.items())[position]
+
+
+def client_types(function: Computation) -> list[Type]:
+    """A client's function may take the client's number as a third argument."""
+    return [operators.INTEGER] if len(function.parameters) > 2 else []
+
+
+def broadcast_context(prepare: Computation, state: Value) -> Value:
+    return operators.broadcast(zip_at(call_at(SERVER, prepare, state), SERVER))
+
+
+def call_at_clients(function: Computation, *arguments: Value) -> Any:
+    return call_at(CLIENTS, function, *arguments, *(operators.client_number() for _ in client_types(function)))
+
+
+def define_round(body: Callable[..., Any], state: tuple[str, Type], data: tuple[str, Type], name: str) -> Computation:
+    if state[0] == data[0]:
+        raise FormError(f"the server's value and the clients' data are both called `{data[0]}`; rename one")
+    return define(body, {state[0]: types.AtServer(state[1]), data[0]: types.AtClients(data[1])}, name)

@@ -1,0 +1,195 @@
+"""MapReduce form: a round of one exchange, as functions that any MapReduce system could run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from hansa import tree
+from hansa.core import forms, operators, secure, types
+from hansa.core.accumulation import FormReducer, fused
+from hansa.core.computation import Computation, accepted, define
+from hansa.core.forms import Cut, FormError, require_takes
+from hansa.core.graph import Node, operator, tracing
+from hansa.core.plan import ancestors
+from hansa.core.process import IterativeProcess, MeasuredProcess, Output
+from hansa.core.relocation import between, call_at, replay
+from hansa.core.steps import Function
+from hansa.core.types import CLIENTS, SERVER, StructType, Type
+from hansa.core.value import Value, zip_at
+
+_SIGNATURE = "(<S@SERVER,{D}@CLIENTS> -> <S@SERVER,X@SERVER,...>)"
+# The slots V1, V2 and V3.
+_SECURE_KINDS = {"bitwidth": secure.BitwidthSum, "max_input": secure.BoundedSum, "modulus": secure.ModularSum}
+_SECURE_SUMS = (secure.secure_sum_bitwidth, secure.secure_sum, secure.secure_modular_sum)
+
+
+class MapReduceForm:
+    """One round as computations that have no placements. The constructor checks that their types chain.
+
+        prepare: S -> C                 zero: -> A                merge: <A,A> -> A
+        work: <D,C> -> <U,V1,V2,V3>     accumulate: <A,U> -> A    report: A -> R
+        update: <S,<R,V1,V2,V3>> -> <S,X,...>
+
+    V1, V2 and V3 go through the three secure sums, whose bounds `bitwidth`, `max_input` and `modulus` give. An unused
+    one is an empty tuple. `work` may take the client's number as a third argument. `initialize: -> S` is needed only
+    to make a process. `result_type` places the result of `update`; by default each element is one server value.
+    """
+
+    @operator
+    def __init__(
+        self,
+        *,
+        prepare: Computation,
+        work: Computation,
+        zero: Computation,
+        accumulate: Computation,
+        merge: Computation,
+        report: Computation,
+        update: Computation,
+        bitwidth: Computation | None = None,
+        max_input: Computation | None = None,
+        modulus: Computation | None = None,
+        initialize: Computation | None = None,
+        result_type: Type | None = None,
+    ) -> None:
+        self.prepare, self.work, self.update = prepare, work, update
+        self.zero, self.accumulate, self.merge, self.report = zero, accumulate, merge, report
+        unused = define(tuple, {})
+        self.bitwidth, self.max_input, self.modulus = bitwidth or unused, max_input or unused, modulus or unused
+        forms.require_unplaced(vars(self) | ({} if initialize is None else {"initialize": initialize}))
+        self.initialize, self.result_type = initialize, result_type
+        self._state, self._data = forms.parameter_at(0, "prepare", prepare), forms.parameter_at(0, "work", work)
+        self._check()
+        self.to_computation()  # the secure sums check their own slots and bounds
+
+    def _check(self) -> None:
+        state = self._state[1]
+        for name in ("zero", "initialize", *_SECURE_KINDS):
+            if function := getattr(self, name):
+                require_takes(name, function)
+        if self.initialize:
+            require_takes("prepare", self.prepare, self.initialize.result)
+        require_takes("prepare", self.prepare, state)
+        require_takes("work", self.work, self._data[1], self.prepare.result, *forms.client_types(self.work))
+        if not isinstance(sent := self.work.result, StructType) or len(sent.elements) != 4:
+            raise FormError(f"`work` must return <U,V1,V2,V3>, not {sent}")
+        for total in (self.zero.result, self.accumulate.result, self.merge.result):
+            require_takes("accumulate", self.accumulate, total, sent[0])
+            require_takes("merge", self.merge, total, total)
+            require_takes("report", self.report, total)
+        require_takes("update", self.update, state, types.as_type((self.report.result, *sent.members[1:])))
+        result = self.update.result
+        if not isinstance(result, StructType) or len(result.elements) < 2 or not state.accepts(result.members[0]):
+            raise FormError(f"`update` must return the state {state} and then an output, not {result}")
+
+    @classmethod
+    @operator
+    def from_computation(cls, computation: Computation) -> MapReduceForm:
+        """Fuses all broadcasts into one, and all aggregations of a kind into one."""
+        return cls(**_functions(computation), result_type=computation.result)
+
+    @classmethod
+    @operator
+    def from_process(cls, process: IterativeProcess) -> MapReduceForm:
+        if not isinstance(process, IterativeProcess):
+            raise FormError(f"expected a process, not a {type(process).__name__}")
+        functions, start = _functions(process.next), process.initialize
+        if start.plan.exchanges:
+            raise FormError("`initialize` needs the clients, but in MapReduce form it runs at the server alone")
+        initialize = define(lambda: replay(start.nodes, {}, [start.outputs], None)[0], {}, "initialize")
+        return cls(**functions, initialize=initialize, result_type=process.next.result)
+
+    @operator
+    def to_computation(self) -> Computation:
+        def body(state: Value, data: Value) -> Any:
+            sent = forms.call_at_clients(self.work, data, forms.broadcast_context(self.prepare, state))
+            plain, *hidden = (zip_at(part, CLIENTS) for part in _parts(sent))
+            result = call_at(SERVER, self.update, state, (self._reduced(plain), *self._summed_securely(hidden)))
+            return _laid_out(self.result_type or _each_at_server(self.update.result), result)
+
+        return forms.define_round(body, self._state, self._data, "map_reduce")
+
+    @operator
+    def to_process(self) -> IterativeProcess:
+        """Gives a `MeasuredProcess` if `update` returns an `Output`."""
+        if (start := self.initialize) is None:
+            raise FormError("this form has no `initialize`; use `to_computation`")
+        next = self.to_computation()
+        kind = MeasuredProcess if getattr(next.result, "container", None) is Output else IterativeProcess
+        return kind(define(lambda: zip_at(call_at(SERVER, start), SERVER), {}, "initialize"), next)
+
+    def _reduced(self, sent: Value) -> Value:
+        returns = self.report.result
+        reducer = FormReducer(sent.member, self.zero, self.accumulate, self.merge, self.report, returns)
+        return operators.reduce(reducer, sent, returns)
+
+    def _summed_securely(self, slots: Sequence[Value]) -> list[Any]:
+        with tracing(None):
+            bounds = [self.bitwidth(), self.max_input(), self.modulus()]
+        return [
+            add(slot, bound) if [*types.leaves(slot.member)] else types.fill(slot.member, lambda leaf: leaf)
+            for add, slot, bound in zip(_SECURE_SUMS, slots, bounds, strict=True)
+        ]
+
+
+def _functions(computation: Computation) -> dict[str, Any]:
+    cut = Cut(computation, _SIGNATURE)
+    _require_one_exchange(computation, cut)
+    hidden = {name: [n for n in cut.reductions if isinstance(n.op, kind)] for name, kind in _SECURE_KINDS.items()}
+    plain = [node for node in cut.reductions if not isinstance(node.op, tuple(_SECURE_KINDS.values()))]
+    slots = (tuple(plain), *map(tuple, hidden.values()))
+
+    def update(state: Value, aggregates: Value) -> Any:
+        known = dict(zip(tree.flatten(slots), (part for slot in aggregates for part in slot), strict=True))
+        return tree.pack_as(computation.outputs, replay(cut.nodes, {cut.state: state, **known}, cut.results, None))
+
+    aggregates = types.as_type(tree.map(lambda node: node.member, slots))
+    return {
+        "prepare": cut.server_side("prepare"),
+        "work": cut.client_side("work", tree.map(lambda node: node.inputs[0], slots), data_first=True),
+        "update": define(update, {"state": cut.state.member, "aggregates": aggregates}),
+        **fused(plain),
+        **{name: _bounds(name, nodes) for name, nodes in hidden.items()},
+    }
+
+
+def _require_one_exchange(computation: Computation, cut: Cut) -> None:
+    result = computation.result
+    at_server = all(types.placement_of(leaf) is SERVER for leaf in types.leaves(result))
+    if not (at_server and isinstance(result, StructType) and len(result.elements) >= 2):
+        raise FormError(f"the form is for {_SIGNATURE}; this is {computation.signature}")
+    before = ancestors(cut.nodes, cut.message)
+    if early := [node for node in cut.reductions if node in before]:
+        raise FormError(
+            f"the clients receive a value that depends on the aggregate {early[0].type} of the same round, so it needs "
+            f"{len(computation.plan.exchanges)} exchanges and MapReduce form has one; keep the aggregate in the state "
+            "and send it in the next round"
+        )
+    after = between(cut.nodes, cut.reductions, cut.results)
+    if any(isinstance(node.op, Function) and not node.inputs and node in before for node in after):
+        raise FormError(
+            "a result of `hansa.eval` is both sent to the clients and used afterwards, so `prepare` and `update` would "
+            "each call it; keep it in the state, or derive it from `hansa.key`"
+        )
+
+
+def _bounds(name: str, sums: Sequence[Node]) -> Computation:
+    layout = tuple(types.fill(node.member, lambda leaf: leaf) for node in sums)
+    return define(lambda: tree.pack_as(layout, [bound for node in sums for bound in node.op.bounds]), {}, name)
+
+
+def _each_at_server(result: Any) -> Type:
+    return result.holding(map(types.AtServer, result.members))
+
+
+def _laid_out(type_: Type, nest: Any) -> Any:
+    if not isinstance(type_, StructType):
+        return accepted(type_, nest, "`result_type`")
+    if len(parts := _parts(nest)) != len(type_.elements):
+        raise FormError(f"`result_type` has {type_} where `update` returns {len(parts)} elements")
+    return type_.pack(map(_laid_out, type_.members, parts))
+
+
+def _parts(nest: Any) -> list[Any]:
+    return list(nest) if isinstance(nest, Value) else [part for _, part in tree.elements(nest or ())]
