@@ -11,8 +11,6 @@ from typing import Any
 from hansa import tree
 from hansa.tree import Tree
 
-__all__ = ["Reference", "materialize", "resolve"]
-
 
 class Reference:
     """The part of an execution's result that `pick` selects. Many references can share one execution.
