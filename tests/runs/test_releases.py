@@ -12,8 +12,20 @@ import torch
 
 from hansa.core.references import Reference
 from hansa.errors import InputError
-from hansa.runs import releases
-from hansa.runs.releases import ToMemory, delayed, filtered, periodic, to_all, to_files, to_log, to_tensorboard
+from hansa.runs import (
+    ToMemory,
+    delayed,
+    filtered,
+    periodic,
+    read_jsonl,
+    releases,
+    to_all,
+    to_csv,
+    to_files,
+    to_jsonl,
+    to_log,
+    to_tensorboard,
+)
 from hansa.runs.storage import load_tree
 from hansa.tree import Struct
 
@@ -30,8 +42,8 @@ def test_every_manager_resolves_references(tmp_path, caplog):
         memory,
         to_log(),
         to_files(tmp_path),
-        releases.to_csv(tmp_path / "c"),
-        releases.to_jsonl(tmp_path / "j"),
+        to_csv(tmp_path / "c"),
+        to_jsonl(tmp_path / "j"),
     ]
     with caplog.at_level(logging.INFO):
         for release in [*managers, to_all(*[lambda value, key: seen.append(value)] * 2)]:
@@ -40,7 +52,7 @@ def test_every_manager_resolves_references(tmp_path, caplog):
     assert caplog.messages == ["release 3: {'x': 5}"]
     assert load_tree(tmp_path / "release_3.safetensors") == {"x": 5}
     assert (tmp_path / "c").read_text() == "key,x\n3,5\n"
-    assert releases.read_jsonl(tmp_path / "j") == [{"key": 3, "x": 5}]
+    assert read_jsonl(tmp_path / "j") == [{"key": 3, "x": 5}]
 
 
 def test_memory_keeps_a_value_as_it_was():

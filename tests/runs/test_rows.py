@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from hansa.errors import InputError
-from hansa.runs.releases import read_jsonl, to_csv, to_jsonl
+from hansa.runs import read_jsonl, to_csv, to_jsonl
 
 both_formats = pytest.mark.parametrize("manager", [to_csv, to_jsonl])
 

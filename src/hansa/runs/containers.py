@@ -12,8 +12,6 @@ from hansa import tree
 from hansa.errors import InputError
 from hansa.tree import Struct, Tree
 
-__all__ = ["shaped_like"]
-
 TreePath: TypeAlias = tuple[Any, ...]  # the names and positions that lead from the root to a value
 Plain: TypeAlias = dict[Any, Any] | list[Any] | tuple[Any, ...] | Struct
 

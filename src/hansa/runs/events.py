@@ -17,8 +17,6 @@ from hansa.files import PathLike
 from hansa.runs.containers import leaves, show_path
 from hansa.tree import Tree
 
-__all__ = ["to_tensorboard"]
-
 _BINS = 30
 
 

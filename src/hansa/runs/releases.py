@@ -21,25 +21,8 @@ from hansa.core.references import resolve
 from hansa.errors import InputError, require_count
 from hansa.files import PathLike
 from hansa.runs.containers import TreePath, as_plain, leaves, steps
-from hansa.runs.events import to_tensorboard
-from hansa.runs.rows import read_jsonl, to_csv, to_jsonl
 from hansa.runs.storage import save_tree
 from hansa.tree import Tree
-
-__all__ = [
-    "ReleaseManager",
-    "ToMemory",
-    "delayed",
-    "filtered",
-    "periodic",
-    "read_jsonl",
-    "to_all",
-    "to_csv",
-    "to_files",
-    "to_jsonl",
-    "to_log",
-    "to_tensorboard",
-]
 
 ReleaseManager: TypeAlias = Callable[[Tree, int], None]
 

@@ -18,8 +18,6 @@ from hansa.files import PathLike, atomic_write, spreadsheet_safe
 from hansa.runs.containers import SCALARS, TreePath, as_plain, leaves, show_path, steps
 from hansa.tree import Struct, Tree
 
-__all__ = ["read_jsonl", "to_csv", "to_jsonl"]
-
 Row: TypeAlias = dict[str, Any]
 
 

@@ -9,8 +9,6 @@ from hansa.files import PathLike
 from hansa.runs.storage import load_tree, save_tree
 from hansa.tree import Tree
 
-__all__ = ["StateExistsError", "StateManager", "StateNotFoundError"]
-
 _SAVED = re.compile(r"state_(0|[1-9][0-9]*)\.safetensors")
 _UNFINISHED = re.compile(r"\.state_([0-9]+)\.safetensors\.[0-9a-f]+\.tmp")
 

@@ -24,8 +24,6 @@ from hansa.files import PathLike, atomic_write
 from hansa.runs.containers import SCALARS, Plain, TreePath, as_plain, shaped_like, show_path, steps
 from hansa.tree import Struct, Tree
 
-__all__ = ["load_tree", "save_tree"]
-
 FORMAT_VERSION = 1
 MAX_DEPTH = 64
 
