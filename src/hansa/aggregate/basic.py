@@ -3,18 +3,17 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from hansa.aggregate import order
 from hansa.aggregate.chains import Chain, built_in, chain, trace
 from hansa.aggregate.checks import function, optional
 from hansa.aggregate.layout import layout_of, same_type
-from hansa.aggregate.order import Aggregator
+from hansa.aggregate.order import Aggregator, Role
 from hansa.aggregate.weighting import average, equal_weight
 from hansa.core import operators
 from hansa.core.state import measure
 from hansa.core.value import Value
 
 
-@built_in(order.SUM)
+@built_in(Role.SUM)
 def sum(inner: Aggregator, update: Value, weight: Value) -> Value:
     """Adds the clients' values and ignores their weights. Later stages wrap this sum."""
     return inner(update, equal_weight())
@@ -41,7 +40,7 @@ def mean(
     return _mean(**changed) if value_sum is None else chain(_mean(**changed), value_sum)
 
 
-@built_in(order.MEAN)
+@built_in(Role.MEAN)
 def _mean(
     inner: Aggregator,
     update: Value,
@@ -57,13 +56,13 @@ def _mean(
     return average(inner, update, weight if weighted else equal_weight(), add_weights, no_nan_division)
 
 
-@built_in(order.REWEIGH)
+@built_in(Role.REWEIGH)
 def ignore_weights(inner: Aggregator, update: Value, weight: Value) -> Value:
     """Makes all clients count equally in the rest of the chain, so that none reveals its weight."""
     return inner(update, equal_weight())
 
 
-@built_in(order.ANYWHERE)
+@built_in(Role.ANYWHERE)
 def concatenate(inner: Aggregator, update: Value, weight: Value) -> Value:
     """Joins a value's tensors into one vector, so that stages which work on each tensor treat them as a whole."""
     layout = layout_of(update, "concatenate", integers=True)
@@ -72,7 +71,7 @@ def concatenate(inner: Aggregator, update: Value, weight: Value) -> Value:
     return operators.map(layout.from_joined, result, returns=layout.type)
 
 
-@built_in(order.ANYWHERE, clients=optional(function), server=optional(function))
+@built_in(Role.ANYWHERE, clients=optional(function), server=optional(function))
 def observe(
     inner: Aggregator,
     update: Value,

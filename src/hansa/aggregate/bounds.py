@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hansa.aggregate.chains import built_in
 from hansa.aggregate.checks import function, optional
-from hansa.aggregate.order import CLIP, ZERO, Aggregator
+from hansa.aggregate.order import Aggregator, Role
 from hansa.aggregate.quantiles import Bound, Quantile, count, current_bound, require_bound
 from hansa.core import operators
 from hansa.core.operators import FLOAT
@@ -27,7 +27,7 @@ def _require_order(name: str, order: Any) -> None:
         raise InputError(f"`{name}` must be 1, 2 or math.inf, not {order!r}")
 
 
-@built_in(ZERO, bound=require_bound, order=_require_order)
+@built_in(Role.ZERO, bound=require_bound, order=_require_order)
 def zero(
     inner: Aggregator,
     update: Value,
@@ -49,7 +49,7 @@ def zero(
     return inner(_without(update, zeroed), weight)
 
 
-@built_in(CLIP, bound=require_bound, order=_require_order, zero_above=optional(function))
+@built_in(Role.CLIP, bound=require_bound, order=_require_order, zero_above=optional(function))
 def clip(
     inner: Aggregator,
     update: Value,

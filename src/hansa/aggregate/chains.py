@@ -25,7 +25,7 @@ from hansa.errors import DefinitionError, InputError
 P = ParamSpec("P")
 Body: TypeAlias = Callable[Concatenate[Aggregator, Value, Value, P], Value]
 
-_DEFAULT_MEAN = Stage("mean", order.MEAN, average, "mean()")
+_DEFAULT_MEAN = Stage("mean", Role.MEAN, average, "mean()")
 
 
 @dataclass(frozen=True, repr=False)
@@ -113,7 +113,7 @@ def _stages_of(part: Aggregator) -> tuple[Stage, ...]:
         inspect.signature(part).bind("value", "weight")
     except (TypeError, ValueError):
         raise InputError(f"expected a stage such as `clip()` or a function of (value, weight), not {part!r}") from None
-    return (Stage(name, order.FUNCTION, lambda _, value, weight: part(value, weight), name),)
+    return (Stage(name, Role.FUNCTION, lambda _, value, weight: part(value, weight), name),)
 
 
 def stage(body: Body[P]) -> Callable[P, Chain]:
@@ -121,7 +121,7 @@ def stage(body: Body[P]) -> Callable[P, Chain]:
 
     The body calls `inner(update, weight)` for the rest of the chain. Its state and measurements go under its name.
     """
-    return built_in(order.ANYWHERE)(body)
+    return built_in(Role.ANYWHERE)(body)
 
 
 def built_in(
@@ -139,7 +139,7 @@ def built_in(
                 check(option, options[option])
             if together:
                 together(**options)
-            written = ", ".join([*map(repr, args), *(f"{key}={option!r}" for key, option in kwargs.items())])
+            written = ", ".join([*map(_shown, args), *(f"{key}={_shown(option)}" for key, option in kwargs.items())])
 
             def configured(inner: Aggregator, update: Value, weight: Value) -> Value:
                 return body(inner, update, weight, *args, **kwargs)
@@ -150,6 +150,11 @@ def built_in(
         return make
 
     return decorate
+
+
+def _shown(option: object) -> str:
+    """A function's own repr holds its address, which differs from run to run."""
+    return option.__name__ if inspect.isfunction(option) else repr(option)
 
 
 def _options_of(body: Callable[..., Value]) -> inspect.Signature:

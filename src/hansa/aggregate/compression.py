@@ -11,7 +11,7 @@ from torch import Tensor
 from hansa.aggregate.chains import built_in
 from hansa.aggregate.checks import whole
 from hansa.aggregate.layout import Layout, layout_of, uniform
-from hansa.aggregate.order import ENCODE, SPARSIFY, Aggregator
+from hansa.aggregate.order import Aggregator, Role
 from hansa.core import operators, types
 from hansa.core.blocks import wide
 from hansa.core.columns import Column
@@ -25,7 +25,7 @@ from hansa.kernels import packing
 from hansa.kernels import quantise as levels
 
 
-@built_in(ENCODE, bits=whole(1, levels.MOST_BITS), threshold=whole(0))
+@built_in(Role.ENCODE, bits=whole(1, levels.MOST_BITS), threshold=whole(0))
 def quantise(inner: Aggregator, update: Value, weight: Value, bits: int = 8, *, threshold: int = 20_000) -> Value:
     """Rounds without bias to `2^bits` even levels, and packs the bits (Suresh et al., 2017).
 
@@ -119,7 +119,7 @@ def _require_count_or_share(name: str, k: Any) -> None:
         raise InputError(f"`{name}` must be a whole number of entries, or a share of them in (0, 1], not {k!r}")
 
 
-@built_in(SPARSIFY, k=_require_count_or_share)
+@built_in(Role.SPARSIFY, k=_require_count_or_share)
 def top_k(inner: Aggregator, update: Value, weight: Value, k: float, *, feedback: bool = True) -> Value:
     """Sends the `k` entries of largest magnitude and their positions. A float `k` is a share of all entries.
 

@@ -12,7 +12,7 @@ from hansa import tree
 from hansa.aggregate.chains import built_in
 from hansa.aggregate.checks import number, positive, whole
 from hansa.aggregate.layout import layout_of
-from hansa.aggregate.order import GATHER, Aggregator
+from hansa.aggregate.order import Aggregator, Role
 from hansa.core import operators, types
 from hansa.core.columns import Column, to_device
 from hansa.core.reducers import Reducer
@@ -24,19 +24,19 @@ from hansa.kernels import robust
 from hansa.randomness import CPU
 
 
-@built_in(GATHER)
+@built_in(Role.GATHER)
 def median(inner: Aggregator, update: Value, weight: Value) -> Value:
     """Takes each entry's median over the clients, ignoring weights (Yin et al., 2018)."""
     return _at_server(robust.median, "median", update)
 
 
-@built_in(GATHER, share=number(0, 0.5, "[)"))
+@built_in(Role.GATHER, share=number(0, 0.5, "[)"))
 def trimmed_mean(inner: Aggregator, update: Value, weight: Value, share: float = 0.1) -> Value:
     """Averages each entry without the `share` of clients at either end, ignoring weights (Yin et al., 2018)."""
     return _at_server(partial(robust.trimmed_mean, share=share), "trimmed_mean", update)
 
 
-@built_in(GATHER, faulty=whole(0), keep=whole(1))
+@built_in(Role.GATHER, faulty=whole(0), keep=whole(1))
 def krum(inner: Aggregator, update: Value, weight: Value, faulty: int, *, keep: int = 1) -> Value:
     """Averages the `keep` values closest to their neighbours, ignoring weights (Blanchard et al., 2017).
 
@@ -45,7 +45,7 @@ def krum(inner: Aggregator, update: Value, weight: Value, faulty: int, *, keep: 
     return _at_server(partial(robust.krum, faulty=faulty, keep=keep), "krum", update)
 
 
-@built_in(GATHER, iterations=whole(0), smoothing=positive)
+@built_in(Role.GATHER, iterations=whole(0), smoothing=positive)
 def geometric_median(
     inner: Aggregator,
     update: Value,
@@ -69,7 +69,7 @@ def _at_server(rule: Callable[..., Tensor], user: str, update: Value, *others: V
     return operators.map(lambda *held: layout.from_joined(rule(*held)), *gathered, returns=update.member)
 
 
-@built_in(GATHER, k=whole(1))
+@built_in(Role.GATHER, k=whole(1))
 def sample(inner: Aggregator, update: Value, weight: Value, k: int) -> Value:
     """Gives the values of `k` clients drawn uniformly, or of all if there are fewer, along a new leading axis.
 

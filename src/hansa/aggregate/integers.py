@@ -11,7 +11,7 @@ from hansa import tree
 from hansa.aggregate.chains import built_in
 from hansa.aggregate.checks import number, optional, positive, whole
 from hansa.aggregate.layout import Layout, layout_of, same_type, uniform
-from hansa.aggregate.order import ROUND, WRAP, Aggregator
+from hansa.aggregate.order import Aggregator, Role
 from hansa.core import operators, types
 from hansa.core.operators import FLOAT
 from hansa.core.secure import RING_BITS, integer_leaves
@@ -35,7 +35,7 @@ def _require_one_rounding(scale: Any, step: Any, stochastic: bool, beta: float, 
 
 
 @built_in(
-    ROUND,
+    Role.ROUND,
     _require_one_rounding,
     scale=optional(positive),
     step=optional(positive),
@@ -128,7 +128,7 @@ def _require_range(low: int, high: int, **_: Any) -> None:
 _END = whole(-(2 ** (RING_BITS - 1)), 2 ** (RING_BITS - 1))
 
 
-@built_in(WRAP, _require_range, low=_END, high=_END)
+@built_in(Role.WRAP, _require_range, low=_END, high=_END)
 def modular_clip(
     inner: Aggregator, update: Value, weight: Value, low: int, high: int, *, stddev: bool = False
 ) -> Value:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import Enum, unique
 from itertools import combinations
 from typing import TypeAlias
 
@@ -15,35 +16,33 @@ Aggregator: TypeAlias = Callable[[Value, Value], Value]
 _ZEROING, _CLIPPING, _WEIGHTING, _ROTATING, _ROUNDING, _WRAPPING, _SENDING = range(7)
 
 
-@dataclass(frozen=True, eq=False)
-class Role:
-    """The first and last places at which a stage is sound, and why it cannot come later."""
+@unique
+class Role(Enum):
+    """The first and last places at which a stage is sound, and what it does there."""
 
-    first: int
-    last: int
-    reason: str
+    ANYWHERE = _ZEROING, _WRAPPING, "works on the values before they are sent"
+    ZERO = _ZEROING, _ZEROING, "judges each update at its original size"
+    CLIP = _CLIPPING, _CLIPPING, "bounds each update before that is weighted, rounded or sent"
+    REWEIGH = _ZEROING, _CLIPPING, "changes the weights before they are used"
+    MEAN = _WEIGHTING, _WEIGHTING, "weights each update before that is rounded, added or sent"
+    SUM = _ROTATING, _WRAPPING, "adds the values through whatever follows it"
+    ROTATE = _ZEROING, _ROTATING, "spreads the values out before they are rounded or sent"
+    ROUND = _ROUNDING, _ROUNDING, "makes integers before they are wrapped or sent"
+    WRAP = _WRAPPING, _WRAPPING, "wraps integers before they are sent"
+    ENCODE = _SENDING, _SENDING, "sends packed values"
+    SPARSIFY = _SENDING, _SENDING, "sends a few entries"
+    SECURE = _SENDING, _SENDING, "sends values through a secure sum"
+    GATHER = _SENDING, _SENDING, "sends values whole, for the server to compare"
+    FUNCTION = _SENDING, _SENDING, "is an aggregator in itself"
+
+    def __init__(self, first: int, last: int, does: str) -> None:
+        self.first, self.last, self.does = first, last, does
 
     def may_precede(self, other: "Role") -> bool:
         return self.first <= other.last
 
-    @property
-    def sends(self) -> bool:
-        return self.first == _SENDING
 
-
-ANYWHERE = Role(_ZEROING, _WRAPPING, "the values have already been sent")
-ZERO = Role(_ZEROING, _ZEROING, "it must judge each update at its original size")
-CLIP = Role(_CLIPPING, _CLIPPING, "it must bound each update before that is weighted, rounded or sent")
-REWEIGH = Role(_ZEROING, _CLIPPING, "the weights have already been used")
-MEAN = Role(_WEIGHTING, _WEIGHTING, "it must weight each update before that is rounded, added or sent")
-SUM = Role(_ROTATING, _WRAPPING, "the values have already been sent")
-ROTATE = Role(_ZEROING, _ROTATING, "it must spread the values out before they are rounded or sent")
-ROUND = Role(_ROUNDING, _ROUNDING, "it must make integers before they are wrapped or sent")
-WRAP = Role(_WRAPPING, _WRAPPING, "the values have already been sent")
-# These bring the values to the server, so a chain has at most one of them.
-ENCODE, SPARSIFY, SECURE, GATHER, FUNCTION = (Role(_SENDING, _SENDING, "") for _ in range(5))
-
-_RULES_OF_THEIR_OWN = (MEAN, SUM, SECURE, GATHER, FUNCTION)
+_RULES_OF_THEIR_OWN = (Role.MEAN, Role.SUM, Role.SECURE, Role.GATHER, Role.FUNCTION)
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,16 +67,16 @@ def check_order(stages: Sequence[Stage]) -> None:
     for earlier, later in combinations(stages, 2):
         if not earlier.role.may_precede(later.role):
             raise InputError(
-                f"`{later}` cannot come after `{earlier}`: {later.role.reason}. Write {show(_sorted(stages))}"
+                f"`{later}` cannot come after `{earlier}`: it {later.role.does}. Write {show(_sorted(stages))}"
             )
 
 
 def _clash(one: Role, other: Role) -> str | None:
-    if one.sends and other.sends:
-        return "each brings the values to the server in its own way"
-    if (one is MEAN and other is MEAN) or (one is GATHER and other in (MEAN, SUM)):
+    if one.first == other.first == _SENDING:
+        return f"one {one.does} and the other {other.does}"
+    if (one is Role.MEAN and other is Role.MEAN) or (one is Role.GATHER and other in (Role.MEAN, Role.SUM)):
         return "each says how the clients' values are combined"
-    if one is ROTATE and other is SPARSIFY:
+    if one is Role.ROTATE and other is Role.SPARSIFY:
         return "a rotation spreads out the large entries, and is another one by the time a remainder is sent"
     return None
 
@@ -95,7 +94,7 @@ def place_for_mean(stages: Sequence[Stage]) -> int | None:
     """Says where the weighted mean goes in a chain that has no rule of its own for combining values."""
     if any(stage.role in _RULES_OF_THEIR_OWN for stage in stages):
         return None
-    place = next((index for index, stage in enumerate(stages) if not stage.role.may_precede(MEAN)), len(stages))
-    while place and stages[place - 1].role is ROTATE:  # equal on either side, but a pass cheaper before
+    place = next((index for index, stage in enumerate(stages) if not stage.role.may_precede(Role.MEAN)), len(stages))
+    while place and stages[place - 1].role is Role.ROTATE:  # equal on either side, but a pass cheaper before
         place -= 1
     return place

@@ -14,7 +14,7 @@ from hansa import randomness
 from hansa.aggregate.chains import built_in
 from hansa.aggregate.checks import optional, whole
 from hansa.aggregate.layout import Layout, layout_of, same_type
-from hansa.aggregate.order import ROTATE, Aggregator
+from hansa.aggregate.order import Aggregator, Role
 from hansa.core import operators, types
 from hansa.core.state import key
 from hansa.core.types import TensorType
@@ -30,7 +30,7 @@ def _require_power_of_two(name: str, size: Any) -> None:
         raise InputError(f"`{name}` must be a power of two, not {size}")
 
 
-@built_in(ROTATE, repeats=whole(1), block=optional(_require_power_of_two))
+@built_in(Role.ROTATE, repeats=whole(1), block=optional(_require_power_of_two))
 def hadamard(inner: Aggregator, update: Value, weight: Value, *, repeats: int = 1, block: int | None = 4096) -> Value:
     """Multiplies each tensor by random signs and the Walsh-Hadamard matrix, `repeats` times. The server undoes it.
 
@@ -40,7 +40,7 @@ def hadamard(inner: Aggregator, update: Value, weight: Value, *, repeats: int = 
     return _rotated(inner, update, weight, _Hadamard(block), repeats, "hadamard")
 
 
-@built_in(ROTATE, repeats=whole(1))
+@built_in(Role.ROTATE, repeats=whole(1))
 def dft(inner: Aggregator, update: Value, weight: Value, *, repeats: int = 1) -> Value:
     """Turns each tensor by random phases and the Fourier transform, `repeats` times. The server undoes it.
 

@@ -10,7 +10,7 @@ from hansa import tree
 from hansa.aggregate.chains import built_in
 from hansa.aggregate.checks import whole
 from hansa.aggregate.layout import Layout, layout_of
-from hansa.aggregate.order import SECURE, Aggregator
+from hansa.aggregate.order import Aggregator, Role
 from hansa.aggregate.quantiles import Bound, Quantile, count
 from hansa.core import operators, secure, types
 from hansa.core.operators import FLOAT
@@ -39,7 +39,7 @@ def _require_range(upper: Any, lower: Any) -> None:
         raise InputError(f"`upper` must be above `lower`, but the range is [{lower}, {upper}]")
 
 
-@built_in(SECURE, _require_range)
+@built_in(Role.SECURE, _require_range)
 def secure_sum(
     inner: Aggregator, update: Value, weight: Value, upper: Bound | None = None, *, lower: Bound | None = None
 ) -> Value:
@@ -127,7 +127,7 @@ def _decode_floats(layout: Layout, total: Tensor, clients: Tensor, ends: tuple[T
     return layout.from_joined((total + clients * offset.reshape(1)) / scale)
 
 
-@built_in(SECURE, modulus=whole(1, 2 ** (RING_BITS - 1)))
+@built_in(Role.SECURE, modulus=whole(1, 2 ** (RING_BITS - 1)))
 def secure_modular_sum(
     inner: Aggregator, update: Value, weight: Value, modulus: int, *, symmetric: bool = False
 ) -> Value:
