@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 import hansa
-from hansa import CLIENTS, SERVER, AtClients, AtServer, Rows
+from hansa import CLIENTS, SERVER, AtClients, AtServer, Rows, aggregate
 from hansa.core import BroadcastForm, FormError, MapReduceForm, PerClient, WithdrawnError
 from hansa.errors import ClientError, DefinitionError, InputError
 
@@ -80,6 +80,28 @@ def test_fedavg_with_adaptive_clipping_survives_the_round_trip():
     [exchange] = back.next.plan.exchanges
     assert len(exchange.reductions) == 1
     assert_survives_the_round_trip(back, data)
+
+
+@pytest.mark.parametrize(
+    "aggregator",
+    [
+        aggregate.robust(),
+        aggregate.chain(aggregate.clip(), aggregate.mean(), aggregate.hadamard(), aggregate.quantise(bits=4)),
+        aggregate.median(),
+        aggregate.sample(2),
+        aggregate.secure(),
+    ],
+    ids=["robust", "compressed", "median", "sample", "secure"],
+)
+def test_aggregators_survive_the_round_trip(aggregator):
+    process = aggregator.process(torch.zeros(6), weighted=False)
+    back = MapReduceForm.from_process(process).to_process()
+    data = torch.randn(5, 6, generator=torch.Generator().manual_seed(0))
+    expected = found = hansa.Output(process.initialize(), None, None)
+    for _ in range(3):
+        expected, found = process.next(expected.state, data), back.next(found.state, data)
+        assert_close(found, expected)
+    assert back.bytes_sent == process.bytes_sent
 
 
 def test_the_functions_of_a_form_leave_their_arguments_alone():
