@@ -105,7 +105,7 @@ def test_parquet_has_the_same_values_whatever_the_file_is_called(tmp_path):
 
 def test_a_workbook_has_the_same_values_and_numbers_rows_as_the_sheet_does(tmp_path):
     with xlsxwriter.Workbook(tmp_path / "site.xlsx", {"default_date_format": "dd/mm/yy"}) as book:
-        book.add_worksheet("Blank")
+        book.add_worksheet("Cover").write_column("A1", ["Export", "Made in March"])
         sheet = book.add_worksheet("Data")
         sheet.write("B2", "Customers")
         sheet.write_row("B4", list(EXPECTED))
@@ -217,3 +217,12 @@ def test_column_names_are_never_patterns(save):
         "text": [1.234],
         "cell": ["x"],
     }
+
+
+def test_a_stored_number_is_never_taken_for_thousands_but_typed_text_may_be(tmp_path):
+    cells = {"stored": [1.234, 2.0], "typed": ["1.234", "2,5"]}
+    pl.DataFrame(cells).write_parquet(tmp_path / "site.parquet")
+    pl.DataFrame(cells).write_excel(tmp_path / "site.xlsx")
+    for path in tmp_path.iterdir():
+        for decimal in None, ",":
+            assert values(read_table(path, decimal=decimal)) == {"stored": [1.234, 2], "typed": [1234, 2.5]}

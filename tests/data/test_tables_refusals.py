@@ -115,3 +115,11 @@ def test_too_large_a_workbook_is_refused_before_it_is_loaded(path, monkeypatch):
     monkeypatch.setattr(workbook, "MAX_WORKBOOK_BYTES", 1000)
     with pytest.raises(InputError, match="unzips to over 1,000 bytes"):
         read_table(path)
+
+
+def test_two_sheets_that_could_each_be_the_table_need_a_choice(path):
+    with xlsxwriter.Workbook(path) as book:
+        for name in "Train", "Test":
+            book.add_worksheet(name).write_column("A1", ["x", 1, 2])
+    with pytest.raises(InputError, match="'Train', 'Test'; name one with --sheet"):
+        read_table(path)

@@ -8,6 +8,7 @@ from typing import Literal
 import polars as pl
 
 from hansa.data.tables.conventions import DECIMALS, ORDERS, Conventions, rival_dates, rival_numbers
+from hansa.data.tables.numbers import THOUSANDS_POINT, read_plain
 from hansa.data.tables.words import DASHES, PLACEHOLDERS, blank_missing, column_key, fold, quoted
 from hansa.errors import InputError
 
@@ -15,9 +16,6 @@ Kind = Literal["number", "date", "text", "empty"]
 
 NEARLY_ALL = 0.9
 _TEXT = pl.col("text")
-# Polars reads these at once. The exceptions are 1.234, which may be over a thousand, and the likes of inf.
-_PLAIN = pl.when(_TEXT.cast(pl.Float64, strict=False).is_finite()).then(_TEXT.cast(pl.Float64, strict=False))
-_THOUSANDS_POINT = r"^[+-]?[1-9][0-9]{0,2}\.[0-9]{3}(?:[eE].*)?$"
 # Longer runs of digits are codes that a float would merge, and 12e34 is more often a hash than a number.
 _NUMERAL = r"^[+-]?(?:[0-9]{1,15}|[0-9]*[.,][0-9.,]*(?:e[+-]?[0-9]+)?|[0-9]+e[+-][0-9]+)$"
 
@@ -100,8 +98,11 @@ class Column:
     @cached_property
     def as_numbers(self) -> Reading:
         """What `numbers` would find, without raising."""
-        plain = self.text.to_frame("text").select(_PLAIN).to_series()
-        doubtful = self.text.is_not_null() & (plain.is_null() | self.text.str.contains(_THOUSANDS_POINT))
+        plain = read_plain(self.text)
+        doubtful = self.text.is_not_null() & plain.is_null()
+        grouped = self.text.str.contains(THOUSANDS_POINT).fill_null(False)
+        if grouped.any() and not self.conventions.point_is_decimal(self.name):
+            doubtful |= grouped
         if not doubtful.any():
             return Reading(plain, plain.count(), 0, None, None)
         rivals = rival_numbers(self.text.filter(doubtful).unique().to_frame("text"))
@@ -146,6 +147,11 @@ class Column:
         spellings = self.text.drop_nulls().unique()
         placeholders = spellings.filter(spellings.str.to_lowercase().is_in(PLACEHOLDERS))
         return self.text.is_in(placeholders.implode()).fill_null(True)
+
+    @property
+    def is_filled(self) -> pl.Series:
+        """Among numbers or dates, "unknown" is no value. Among words it is one."""
+        return ~self.is_blank if self.kind in ("number", "date") else self.text.is_not_null()
 
     def _first(self, where: pl.Series) -> Cell | None:
         index = where.arg_max()

@@ -58,15 +58,17 @@ class Conventions:
         if self.dates not in (None, *ORDERS):
             raise InputError(f"--dates must be dmy or mdy, not {self.dates!r}")
 
+    def point_is_decimal(self, column: str) -> bool:
+        """Whether 1.234 is just over one. Semicolons are the mark of countries where it is over a thousand."""
+        if decimal := self.decimal or self._shown(column, DECIMALS):
+            return decimal == "."
+        return self.source.separator != ";" and "," not in self._file_evidence
+
     def number(self, column: str) -> pl.Expr:
         """Chooses between rival numbers that differ; null where nothing settles it."""
-        decimal = self.decimal or self._shown(column, DECIMALS)
-        if self.source.separator is None:  # a stored number is spelled with a point, whatever the user's habit
-            point_is_decimal = "," not in self._evidence[column]
-        else:  # semicolons are the mark of countries where 1.234 is over a thousand
-            point_is_decimal = not decimal and self.source.separator != ";" and "," not in self._file_evidence
-        chosen = pl.col(decimal) if decimal else None
-        return pl.when(_CELL.str.contains(".", literal=True) & point_is_decimal).then(pl.col(".")).otherwise(chosen)
+        if decimal := self.decimal or self._shown(column, DECIMALS):
+            return pl.col(decimal)
+        return pl.when(_CELL.str.contains(".", literal=True) & self.point_is_decimal(column)).then(pl.col("."))
 
     def date(self, column: str) -> pl.Expr:
         """Chooses between rival dates that differ; null where nothing settles it."""
@@ -98,10 +100,14 @@ class Conventions:
 
 def _tally(batch: pl.DataFrame) -> Iterable[tuple[str, dict[str, int]]]:
     """Counts each column's cells: those filled, those read, and those that only one convention reads."""
+    others = []
     for column in batch:
-        yield column.name, {"filled": blank_missing(column.alias("")).count()}
-    cells = pl.concat([column.to_frame("text").with_columns(name=pl.lit(column.name)) for column in batch])
-    spellings = cells.group_by("name", "text").len()
+        cells = blank_missing(column.alias("text")).drop_nulls()
+        is_plain = numbers.read_plain(cells).is_not_null()
+        points = is_plain & cells.str.contains(".", literal=True) & ~cells.str.contains(numbers.THOUSANDS_POINT)
+        yield column.name, {"filled": cells.len(), "read": int(is_plain.sum()), ".": int(points.sum())}
+        others.append(cells.filter(~is_plain).to_frame().with_columns(name=pl.lit(column.name)))
+    spellings = pl.concat(others).group_by("name", "text").len()
     for read, rivals in (rival_numbers, DECIMALS), (rival_dates, ORDERS):
         one, other = (pl.col(rival).is_not_null() for rival in rivals)
         tests = {"read": one | other, rivals[0]: one & ~other, rivals[1]: other & ~one}

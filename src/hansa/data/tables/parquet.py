@@ -6,6 +6,7 @@ import polars as pl
 
 from hansa.data.tables.header import is_unnamed, require_names
 from hansa.data.tables.layout import Batch
+from hansa.data.tables.numbers import spell_stored
 from hansa.data.tables.source import Source
 from hansa.errors import InputError
 
@@ -36,4 +37,4 @@ def _spell(column: pl.Series) -> pl.Series:
         return column.bin.encode("hex")
     if column.dtype == pl.Duration:
         column = column.dt.total_microseconds() / 1e6
-    return column.cast(pl.String)
+    return spell_stored(column.cast(pl.String)) if column.dtype.is_numeric() else column.cast(pl.String)

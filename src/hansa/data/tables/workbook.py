@@ -8,22 +8,24 @@ from pathlib import Path
 import fastexcel
 import polars as pl
 
+from hansa.data.tables.numbers import spell_stored
 from hansa.data.tables.source import MAX_SHEET_CELLS, MAX_WORKBOOK_BYTES, Source
 from hansa.errors import InputError
 
 
 def read_sheet(path: Path, name: str | None) -> tuple[Source, pl.DataFrame]:
-    """Gives a grid of the named sheet, or else of the first visible one that has cells."""
+    """Gives a grid of the named sheet, or else of the largest visible one, which passes over covers and notes."""
     try:
         _refuse_oversized(path)
         book = fastexcel.read_excel(path)
         sheet = _choose_sheet(path, book, name)
         source = Source(path, sheet=sheet.name)
         source.require_width(sheet.width)
-        text, numbers = sheet.to_polars(), _load(book, sheet.name, "float").to_polars()
+        views = [sheet, _load(book, sheet.name, "float"), _load(book, sheet.name, "boolean")]
+        columns = list(zip(*(view.to_polars() for view in views), strict=True))
     except (fastexcel.FastExcelError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path} is damaged or is not an xlsx workbook; save it again as xlsx or CSV") from error
-    cells = pl.DataFrame([_spell(*pair) for pair in zip(text, numbers, strict=True)])
+    cells = pl.DataFrame([_spell(*column) for column in columns])
     return source, cells.select(cells=pl.concat_list(pl.all())).with_row_index("row", offset=1)
 
 
@@ -31,22 +33,25 @@ def _choose_sheet(path: Path, book: fastexcel.ExcelReader, wanted: str | None) -
     names = [name for name in book.sheet_names if wanted is None or name.casefold() == wanted.casefold()]
     if not names:
         raise InputError(f"{path} has no sheet {wanted!r}; its sheets are {', '.join(map(repr, book.sheet_names))}")
-    for name in names:
-        sheet = _load(book, name, "string")
-        if sheet.width and (wanted or sheet.visible == "visible"):
-            return sheet
-    raise InputError(f"{Source(path, sheet=wanted)} is empty; it needs a row of column names and rows of data")
+    loaded = (_load(book, name, "string") for name in names)
+    if not (sheets := [sheet for sheet in loaded if sheet.width and (wanted or sheet.visible == "visible")]):
+        raise InputError(f"{Source(path, sheet=wanted)} is empty; it needs a row of column names and rows of data")
+    largest = max(sheets, key=lambda sheet: sheet.width * sheet.height)
+    if len(alike := [repr(sheet.name) for sheet in sheets if sheet.width == largest.width]) > 1:
+        raise InputError(f"{path} has tables of one width in the sheets {', '.join(alike)}; name one with --sheet")
+    return largest
 
 
 def _load(book: fastexcel.ExcelReader, name: str, dtype: fastexcel.DType) -> fastexcel.ExcelSheet:
     return book.load_sheet(name, header_row=None, skip_rows=0, dtypes=dtype)  # empty rows stay, to keep the numbering
 
 
-def _spell(text: pl.Series, numbers: pl.Series) -> pl.Series:
+def _spell(text: pl.Series, numbers: pl.Series, truths: pl.Series) -> pl.Series:
     """As text, fastexcel rounds numbers to nine decimals. This restores the fifteen digits that Excel shows."""
-    exact = numbers.round_sig_figs(15)
     rounded = (text.cast(pl.Float64, strict=False) != numbers).fill_null(False)
-    return exact.cast(pl.String).alias(text.name).zip_with(rounded, text).str.strip_chars().fill_null("")
+    exact = numbers.round_sig_figs(15).cast(pl.String).zip_with(rounded, text)
+    is_stored_number = truths.is_not_null()  # text has no truth value, even if it looks like a number
+    return spell_stored(exact).zip_with(is_stored_number, text).str.strip_chars().fill_null("").alias(text.name)
 
 
 def _refuse_oversized(path: Path) -> None:
