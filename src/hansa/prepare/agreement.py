@@ -1,0 +1,101 @@
+"""Preparation as a federated computation of three exchanges."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hansa.core import operators
+from hansa.core.cohort import Cohort
+from hansa.core.computation import Computation, define
+from hansa.core.types import AtClients, OpaqueType, TensorType, Type
+from hansa.core.value import Value
+from hansa.data.tables import Table
+from hansa.errors import ClientError, InputError
+from hansa.prepare import moments, vocabulary
+from hansa.prepare.choice import choose_features
+from hansa.prepare.columns import Columns
+from hansa.prepare.features import Feature
+from hansa.prepare.label import choose_label
+from hansa.prepare.limits import MAX_FEATURES
+from hansa.prepare.preparation import VERSION, Preparation
+from hansa.prepare.reducers import ENTRIES, United, exact_sum, union
+from hansa.prepare.schema import Schema, list_sites, settle
+from hansa.prepare.survey import survey
+
+TABLE, SCHEMA, PREPARATION = OpaqueType("table"), OpaqueType("schema"), OpaqueType("preparation")
+CENTRES = TensorType(torch.float64, (None, len(moments.Centre._fields)))
+
+
+def agree(sites: Mapping[str, Table] | Cohort, columns: Columns) -> Preparation:
+    """Agrees on the task and the features without pooling rows. Rows with a blank label take no part."""
+    site_name = sites.name if isinstance(sites, Cohort) else list(sites).__getitem__
+    if not (sites.members if isinstance(sites, Cohort) else sites):
+        raise InputError("there is no site; give at least one table")
+    try:
+        preparation, attendance = agreement(columns, site_name).run(
+            sites if isinstance(sites, Cohort) else list(sites.values())
+        )
+    except _SiteInputError as error:
+        site, message = error.args
+        raise InputError(f"site {site_name(site)}: {message}") from None
+    if attendance.absent:
+        raise ClientError(f"preparation needs every site, and {list_sites(attendance.absent)} dropped out; try again")
+    return preparation
+
+
+def agreement(columns: Columns, site_name: Callable[[int], str] = str) -> Computation:
+    """The computation that `agree` runs. Its graph needs no data, so that every party can derive it."""
+
+    def prepare(tables: Value) -> Value:
+        def at_sites(step: Callable[..., Any], returns: Type, *sent: Value) -> Value:
+            arguments = (operators.client_number(), tables, *sent)
+            return operators.map(partial(_on_labelled_rows, step, columns.label), *arguments, returns=returns)
+
+        profiles = union(at_sites(partial(survey, columns=columns), ENTRIES))
+        schema = operators.map(partial(settle, columns=columns, site_name=site_name), profiles, returns=SCHEMA)
+        agreed = operators.broadcast(schema)
+
+        classes = union(at_sites(partial(vocabulary.class_names, task=columns.task), ENTRIES, agreed))
+        common = union(at_sites(vocabulary.common_values, ENTRIES, agreed))
+        sums = exact_sum(at_sites(moments.centre_sums, moments.CENTRE_SUMS, agreed))
+        centres = operators.map(moments.find_centres, sums, returns=CENTRES)
+
+        powers = exact_sum(at_sites(moments.power_sums, moments.POWER_SUMS, agreed, operators.broadcast(centres)))
+        return operators.map(partial(_finish, columns), schema, classes, common, centres, powers, returns=PREPARATION)
+
+    return define(prepare, {"tables": AtClients(TABLE)})
+
+
+class _SiteInputError(ClientError):
+    """Carries a site's number and message through the runtime, which reports other errors as a crash."""
+
+
+def _on_labelled_rows(step: Callable[..., Any], label: str, site: Tensor, table: Table, *sent: Any) -> Any:
+    try:
+        if label in table and not (labelled := table[label].is_filled).all():
+            table = table.take(labelled)
+        return step(table, *sent)
+    except InputError as error:
+        raise _SiteInputError(int(site), str(error)) from None
+
+
+def _finish(
+    columns: Columns, schema: Schema, classes: United, common: United, centres: Tensor, powers: Tensor
+) -> Preparation:
+    summaries, values = moments.summarise(schema, centres, powers), vocabulary.grouped(common)
+    label, notices = choose_label(schema.label, columns, vocabulary.grouped(classes), summaries.get(schema.label.name))
+    notices += schema.notices
+    parts: list[Feature] = []
+    for field in schema.features:
+        features, more = choose_features(field, schema.label.filled, values[field.name], summaries.get(field.name))
+        parts += features
+        notices += more
+    preparation = Preparation(VERSION, label, columns.id, tuple(parts), notices)
+    if not parts:
+        raise InputError("; ".join(["no column is left to learn from", *notices[:10], "add columns or rows"]))
+    if preparation.width > MAX_FEATURES:
+        raise InputError(f"the columns make over {MAX_FEATURES:,} features; leave some out with --ignore")
+    return preparation

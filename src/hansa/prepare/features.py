@@ -1,0 +1,88 @@
+"""The ways in which a column becomes features. Each fills its own part of a matrix of zeros."""
+
+import math
+from typing import Annotated, Literal
+
+import msgspec
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from hansa.data.tables import Column
+from hansa.prepare.moments import compress, quantity
+
+Positive = Annotated[float, msgspec.Meta(gt=0)]
+Matrix = NDArray[np.float32]
+
+PERIOD_DAYS = {"year": 365.2425, "week": 7.0, "day": 1.0}
+_CLIP = 10  # standard deviations: one wild cell must not swamp a gradient or a prediction
+
+
+class _Feature(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag_field="type", tag=str.lower):
+    column: str
+    kind: str
+
+    def cells(self, column: Column) -> pl.Series:
+        return column.categories() if self.kind == "text" else pl.Series(quantity(column, self.kind)).fill_nan(None)
+
+
+class Scaled(_Feature, frozen=True):
+    """The standardised value, compressed first if there is a `unit`. A missing one is the mean."""
+
+    mean: float
+    scale: Positive
+    unit: Positive | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [f"{self.column} (log)" if self.unit else self.column]
+
+    def fill(self, column: Column, out: Matrix) -> None:
+        values = quantity(column, self.kind)
+        values = compress(values, self.unit) if self.unit else values
+        out[:, 0] = np.nan_to_num((values - self.mean) / self.scale).clip(-_CLIP, _CLIP)
+
+
+class OneHot(_Feature, frozen=True):
+    """A flag for each known value. A rare, unseen or missing one sets none."""
+
+    values: tuple[str, ...]
+
+    @property
+    def names(self) -> list[str]:
+        return [
+            f"{self.column} = {value if self.kind == 'text' else value.removesuffix('.0')}" for value in self.values
+        ]
+
+    def fill(self, column: Column, out: Matrix) -> None:
+        cells = self.cells(column)
+        known = pl.Series(self.values).cast(cells.dtype)
+        positions = cells.replace_strict(known, range(len(known)), default=-1).to_numpy()
+        rows = np.flatnonzero(positions >= 0)
+        out[rows, positions[rows]] = 1
+
+
+class Cycle(_Feature, frozen=True):
+    """Where a date falls in its year, week or day, as a point on a circle."""
+
+    period: Literal["year", "week", "day"]
+
+    @property
+    def names(self) -> list[str]:
+        return [f"{self.column} ({self.period} {wave})" for wave in ("sine", "cosine")]
+
+    def fill(self, column: Column, out: Matrix) -> None:
+        angles = 2 * math.pi * (quantity(column, self.kind) / PERIOD_DAYS[self.period] % 1)
+        out[:] = np.nan_to_num(np.stack([np.sin(angles), np.cos(angles)], axis=1))
+
+
+class Missing(_Feature, frozen=True):
+    @property
+    def names(self) -> list[str]:
+        return [f"{self.column} is missing"]
+
+    def fill(self, column: Column, out: Matrix) -> None:
+        out[:, 0] = self.cells(column).is_null().to_numpy()
+
+
+Feature = Scaled | OneHot | Cycle | Missing

@@ -1,0 +1,98 @@
+"""At the server: the task, and one label space for all sites."""
+
+import re
+from collections import Counter
+
+import msgspec
+
+from hansa.data.tables import column_key, quoted
+from hansa.errors import InputError
+from hansa.prepare.columns import Columns, Kind
+from hansa.prepare.features import Positive
+from hansa.prepare.limits import FEW_VALUES, LEAST_ROWS, MAX_CLASSES
+from hansa.prepare.moments import Summary
+from hansa.prepare.schema import Field
+
+_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?(e[+-]?[0-9]+)?")
+
+
+class Label(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """`keys` are the classes in the form in which cells are compared, and `classes` as most rows spell them."""
+
+    column: str
+    kind: Kind
+    keys: tuple[str, ...] = ()
+    classes: tuple[str, ...] = ()
+    mean: float = 0.0
+    scale: Positive = 1.0
+
+    def __post_init__(self) -> None:
+        count = len(set(self.keys))
+        fits = {"binary": count == 2, "multi": count >= 2, "regression": count == 0}[self.kind]
+        if not (fits and count == len(self.keys) == len(self.classes)):
+            raise ValueError(f"the classes do not fit a {self.kind} task")
+
+
+def choose_label(
+    field: Field, columns: Columns, spellings: dict[str, Counter[str]], summary: Summary | None
+) -> tuple[Label, list[str]]:
+    """Gives the label and any notices. `spellings` counts the rows of each class, if the sites sent classes."""
+    name = f"the label {quoted(field.name)}"
+    if summary is not None and not _are_classes(spellings, summary):
+        guessed = columns.task == "auto" and not summary.centre.fractional
+        notice = f"{name} is taken for a quantity; say --task multi if its whole numbers are classes"
+        return _quantity(field, columns, summary), [notice] * guessed
+    label = _classes(field, columns, spellings)
+    notices = []
+    if summary is not None and label.kind == "multi":
+        notices.append(f"{name} is taken for {len(label.keys)} classes; say --task regression if it is a quantity")
+    if rare := [
+        shown for key, shown in zip(label.keys, label.classes, strict=True) if spellings[key].total() < LEAST_ROWS
+    ]:
+        notices.append(f"{name} has classes with under {LEAST_ROWS} rows, perhaps misspelt: {list_classes(rare)}")
+    return label, notices
+
+
+def list_classes(classes: list[str] | tuple[str, ...]) -> str:
+    return ", ".join(map(quoted, classes[:10])) + ", ..." * (len(classes) > 10)
+
+
+def _are_classes(spellings: dict[str, Counter[str]], summary: Summary) -> bool:
+    return 0 < len(spellings) <= (2 if summary.centre.fractional else FEW_VALUES)
+
+
+def _quantity(field: Field, columns: Columns, summary: Summary) -> Label:
+    name = f"the label {quoted(field.name)}"
+    if columns.positive is not None:
+        raise InputError(f"{name} is a quantity, which has no positive class; drop --positive")
+    if not summary.plain.scale:
+        fault = "has the same value in every row" if summary.rows else f"has under {LEAST_ROWS} values at every site"
+        raise InputError(f"{name} {fault}, so there is nothing to learn; check the files")
+    return Label(field.name, "regression", mean=summary.plain.mean, scale=summary.plain.scale)
+
+
+def _classes(field: Field, columns: Columns, spellings: dict[str, Counter[str]]) -> Label:
+    keys = sorted(spellings, key=lambda key: (0, float(key), key) if _NUMBER.fullmatch(key) else (1, 0.0, key))
+    shown = {key: spellings[key].most_common(1)[0][0] for key in keys}
+    found = f"the label {quoted(field.name)} has {len(keys):,} class{'es' * (len(keys) > 1)}"
+    found += f" ({list_classes(list(shown.values()))})"
+    if len(keys) == 1:
+        raise InputError(f"{found} at all sites together, so there is nothing to learn; check the files")
+    if len(keys) > MAX_CLASSES:
+        raise InputError(f"{found} and the limit is {MAX_CLASSES:,}; merge some")
+    if len(keys) > 2 and (columns.task == "binary" or columns.positive is not None):
+        option = "--task binary" if columns.task == "binary" else "--positive"
+        raise InputError(f"{found}, but {option} needs two; spell them alike at every site, or drop {option}")
+    if columns.positive is not None:
+        positive = [key for key in keys if _is_named(columns.positive, key, spellings[key])]
+        if not positive:
+            raise InputError(f"{found}, and --positive {quoted(columns.positive)} is neither; name one of them")
+        keys.sort(key=positive.__contains__)
+    kind: Kind = "binary" if len(keys) == 2 and columns.task != "multi" else "multi"
+    return Label(field.name, kind, tuple(keys), tuple(shown[key] for key in keys))
+
+
+def _is_named(name: str, key: str, spellings: Counter[str]) -> bool:
+    if _NUMBER.fullmatch(name) and _NUMBER.fullmatch(key):
+        return float(name) == float(key)
+    return column_key(name) in map(column_key, spellings)

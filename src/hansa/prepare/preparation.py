@@ -1,0 +1,117 @@
+"""What the sites agreed: all that is needed to turn any table's rows into a model's inputs and labels."""
+
+from typing import Self
+
+import msgspec
+import numpy as np
+import polars as pl
+import torch
+from torch import Tensor
+
+from hansa.data.tables import Table, quoted
+from hansa.errors import InputError
+from hansa.prepare.columns import Kind
+from hansa.prepare.features import Feature
+from hansa.prepare.label import Label, list_classes
+from hansa.prepare.moments import quantity
+
+VERSION = 1
+
+
+class _Versioned(msgspec.Struct, frozen=True):
+    version: int
+
+
+class Preparation(_Versioned, frozen=True, forbid_unknown_fields=True):
+    """Made by `agree`. Every method treats a row alike in a whole table and in a streamed piece."""
+
+    label: Label
+    id: str | None
+    parts: tuple[Feature, ...]
+    notices: list[str]
+
+    @property
+    def kind(self) -> Kind:
+        return self.label.kind
+
+    @property
+    def classes(self) -> list[str]:
+        """Numbers by value, then text by its lower case. In a binary task the positive class is the second."""
+        return list(self.label.classes)
+
+    @property
+    def label_mean(self) -> float:
+        """Zero for classes, whose `label_scale` is one."""
+        return self.label.mean
+
+    @property
+    def label_scale(self) -> float:
+        return self.label.scale
+
+    @property
+    def feature_names(self) -> list[str]:
+        return [name for part in self.parts for name in part.names]
+
+    @property
+    def width(self) -> int:
+        return len(self.feature_names)
+
+    def features(self, table: Table) -> Tensor:
+        """Gives float32 [rows, width]. The table needs no label, and its other columns are overlooked."""
+        matrix, start = np.zeros((table.height, self.width), np.float32), 0
+        for part in self.parts:
+            stop = start + len(part.names)
+            part.fill(table[part.column], matrix[:, start:stop])
+            start = stop
+        return torch.from_numpy(matrix)
+
+    def labelled(self, table: Table) -> tuple[Table, list[str]]:
+        """Gives the rows that can be trained on or scored, and a notice for each reason why others cannot."""
+        column, usable = table[self.label.column], self._targets(table).is_not_null()
+        if usable.all():
+            return table, []
+        filled = column.is_filled
+        unknown = list_classes(column.text.filter(filled & ~usable).unique().sort().to_list())
+        reasons = {"is blank": ~filled, f"is not a class of the model ({unknown})": filled & ~usable}
+        notices = [
+            f"{table.source}: {rows.sum():,} of {table.height:,} rows are left out, as {quoted(column.name)} {reason}"
+            for reason, rows in reasons.items()
+            if rows.any()
+        ]
+        if not usable.any():
+            known = f", spelled {list_classes(self.classes)}" if self.classes else ""
+            raise InputError(f"{'; '.join(notices)}; none remains, so fill in the labels{known}")
+        return table.take(usable), notices
+
+    def labels(self, table: Table) -> Tensor:
+        """Gives int64 class numbers, or float32 values in the user's units, for a table that `labelled` gave."""
+        targets = self._targets(table)
+        if targets.has_nulls():
+            place = table.source.at(table.rows.filter(targets.is_null())[0])
+            raise InputError(f"{place}: {quoted(self.label.column)} is blank or no class of the model; correct it")
+        return torch.tensor(targets.to_numpy(), dtype=torch.float32 if self.kind == "regression" else torch.int64)
+
+    def ids(self, table: Table) -> list[str]:
+        """Gives the id column as it is spelled or, if there is none, each row's number in its file."""
+        return (table.rows.cast(pl.String) if self.id is None else table[self.id].spelled).to_list()
+
+    def to_json(self) -> str:
+        return msgspec.json.format(msgspec.json.encode(self)).decode()
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        try:
+            if (version := msgspec.json.decode(text, type=_Versioned).version) != VERSION:
+                raise InputError(
+                    f"the stored preparation has version {version}, and this Hansa reads version {VERSION}; "
+                    "use the Hansa that wrote it, or train again"
+                )
+            return msgspec.json.decode(text, type=cls)
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise InputError(f"the stored preparation is damaged ({error}); restore it, or train again") from None
+
+    def _targets(self, table: Table) -> pl.Series:
+        column = table[self.label.column]
+        if self.kind == "regression":
+            return pl.Series(quantity(column, "number")).fill_nan(None)
+        return column.categories().replace_strict(self.label.keys, range(len(self.label.keys)), default=None)

@@ -1,0 +1,56 @@
+"""Which rows are held out, and in what order rows come: decided by what a row says, not by how it was saved."""
+
+from hashlib import blake2b
+
+import numpy as np
+import polars as pl
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from hansa import randomness
+from hansa.data.tables import Column, Table, column_key
+from hansa.errors import require_between, require_count
+from hansa.prepare.columns import Columns
+
+
+def held_out(table: Table, columns: Columns, share: float, seed: int) -> Tensor:
+    """Marks each row with probability `share`, by a hash of its cells and the seed. Equal rows fall together."""
+    require_between("share", share, 0, 1, ends="[]")
+    require_count("seed", seed, least=0)
+    draws = randomness.fold(_row_hashes(table, columns), randomness.derive(seed, "held out"))
+    return torch.from_numpy((draws >> 10) < share * 2**53)
+
+
+def canonical_order(table: Table, columns: Columns) -> Tensor:
+    """Gives the rows' positions in an order that any copy of the table shares, however it is shuffled or spelled."""
+    return torch.from_numpy(np.argsort(_row_hashes(table, columns), kind="stable"))
+
+
+def _row_hashes(table: Table, columns: Columns) -> NDArray[np.int64]:
+    """A sum over the filled cells of all but the ignored columns, so that their order is of no account."""
+    ignored = set(map(column_key, columns.ignore))
+    hashes = np.zeros(table.height, np.int64)
+    for column in table:
+        if column.key not in ignored:
+            hashes += randomness.fold(_cell_hashes(column), _hash(column.key)) * ~column.is_blank.to_numpy()
+    return hashes
+
+
+def _cell_hashes(column: Column) -> NDArray[np.int64]:
+    """Takes each cell for a number, else a date, else text. The column's kind would depend on other rows."""
+    values = column.as_numbers.values
+    if not (values.is_not_null() | column.is_blank).all():
+        values = values.fill_null(column.as_dates.values)
+    hashes = (values.fill_null(0).to_numpy() + 0.0).view(np.int64)  # adding zero turns -0 into 0
+    is_text = values.is_null() & ~column.is_blank
+    if is_text.any():
+        cells = column.categories().filter(is_text)
+        words = cells.unique()
+        hashes[is_text.to_numpy()] = cells.replace_strict(words, [*map(_hash, words)], return_dtype=pl.Int64).to_numpy()
+    return hashes
+
+
+def _hash(text: str) -> int:
+    """Polars' own hash changes between its versions."""
+    return int.from_bytes(blake2b(text.encode(), digest_size=8).digest(), "little", signed=True)

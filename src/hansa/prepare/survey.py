@@ -1,0 +1,100 @@
+"""The first exchange, at a site: what sort of thing each column holds. No cell leaves."""
+
+import re
+from typing import NamedTuple
+
+import polars as pl
+
+from hansa.data.tables import Column, Table, column_key
+from hansa.prepare.columns import Columns
+from hansa.prepare.limits import FEW_VALUES, LEAST_ROWS
+from hansa.prepare.reducers import Entries, bounded
+
+_ID_NAME = re.compile(
+    r"(^|[\W_])(customer|client|user|patient|person|member|account|order|passenger|row|record)?(id|idx|uuid|guid)$"
+    r"|^id[\W_]"
+)
+_LONG_CODE = 10**8  # phone and account numbers have more digits than this
+_EXPECTED_REPEATS = 10  # chance gives no repeat at all about once in e**10 tries
+
+
+class Profile(NamedTuple):
+    """One column at one site. It travels with the number of its filled cells."""
+
+    name: str
+    kind: str  # number, date, text, mixed, vague, empty or unused
+    variety: str = "many"  # few, many, or unique: like ids and free text
+
+
+def survey(table: Table, columns: Columns) -> Entries:
+    """The table holds only labelled rows, so the label's count is the site's."""
+    label, unused = column_key(columns.label), columns.unused_keys
+    entries: Entries = {}
+    for column in table:
+        if column.key == label:
+            entries[_label_profile(column)] = table.height
+        elif column.key in unused:
+            entries[Profile(column.name, "unused")] = 0
+        else:
+            entries[_feature_profile(column)] = int(column.is_filled.sum())
+    return bounded(entries)
+
+
+def _label_profile(column: Column) -> Profile:
+    cells = _cells(column)
+    kind = "text" if column.kind == "empty" else column.kind
+    return Profile(column.name, kind, _variety(cells, unique=_mostly_distinct(cells)))
+
+
+def _feature_profile(column: Column) -> Profile:
+    cells = _cells(column)
+    if column.kind == "date":
+        return Profile(column.name, "date")
+    if column.kind == "number":
+        unique = _are_whole(cells) and (_is_named_id(column, cells) or _is_serial(cells))
+    else:
+        unique = _mostly_distinct(cells) or _is_named_id(column, cells)
+    return Profile(column.name, _feature_kind(column), _variety(cells, unique=unique))
+
+
+def _feature_kind(column: Column) -> str:
+    """Beyond the reader's kinds: vague is nothing but words such as "unknown", and mixed is like 0, 1, 2, 3+."""
+    numbers = column.as_numbers
+    if column.kind == "text":
+        return "vague" if column.is_blank.all() else "mixed" if numbers.share > 0.5 else "text"
+    return "mixed" if numbers.strays >= LEAST_ROWS and column.categories().n_unique() <= FEW_VALUES else column.kind
+
+
+def _cells(column: Column) -> pl.Series:
+    """The filled cells. A stray one is refused later, and only if the column is used."""
+    if column.kind in ("number", "date"):
+        return (column.as_numbers if column.kind == "number" else column.as_dates).values.drop_nulls()
+    return column.categories().drop_nulls()
+
+
+def _variety(cells: pl.Series, *, unique: bool) -> str:
+    if unique:
+        return "unique"
+    return "few" if cells.n_unique() <= (FEW_VALUES if _are_whole(cells) else 2) else "many"
+
+
+def _are_whole(cells: pl.Series) -> bool:
+    return cells.dtype.is_float() and (cells == cells.floor()).all()
+
+
+def _mostly_distinct(cells: pl.Series) -> bool:
+    return cells.n_unique() > max(FEW_VALUES, cells.len() / 2)
+
+
+def _is_named_id(column: Column, cells: pl.Series) -> bool:
+    """An id may repeat, as a patient's does over visits. A handful of values is a category, whatever its name."""
+    return bool(_ID_NAME.search(column.key)) and cells.n_unique() >= min(FEW_VALUES + 1, max(cells.len(), 1))
+
+
+def _is_serial(whole_numbers: pl.Series) -> bool:
+    """Whether no number repeats, though they lie so close that measurements would, or are long codes of one length."""
+    count = whole_numbers.len()
+    if count <= FEW_VALUES or whole_numbers.n_unique() < count:
+        return False
+    low, high = whole_numbers.sort().gather([0, count - 1])
+    return count**2 / (2 * (high - low + 1)) >= _EXPECTED_REPEATS or _LONG_CODE <= low <= high < 10 * low

@@ -1,0 +1,52 @@
+"""The second exchange's union: the classes, and the values that many of a site's rows share."""
+
+from collections import Counter, defaultdict
+
+import polars as pl
+
+from hansa.data.tables import Column, Table, quoted
+from hansa.errors import InputError
+from hansa.prepare.limits import LEAST_ROWS, MAX_CATEGORIES, MAX_CHARACTERS, MAX_CLASSES, SPIKE_SHARE
+from hansa.prepare.reducers import Entries, United, bounded
+from hansa.prepare.schema import Field, Schema
+
+
+def common_values(table: Table, schema: Schema) -> Entries:
+    """Counts (column, value) for the commonest values of each column, among those that enough rows hold."""
+    entries: Entries = {}
+    for field in schema.features:
+        cells, least = _candidates(table[field.name], field)
+        counts = cells.alias("value").drop_nulls().value_counts().filter(pl.col("count") >= least)
+        short = counts.cast({"value": pl.String}).filter(pl.col("value").str.len_chars() <= MAX_CHARACTERS)
+        commonest = short.sort("count", "value", descending=[True, False]).head(MAX_CATEGORIES)
+        entries |= {(field.name, value): count for value, count in commonest.iter_rows()}
+    return bounded(entries)
+
+
+def class_names(table: Table, schema: Schema, task: str) -> Entries:
+    """Counts (class, spelling), unless the label is a quantity. A rare class leaves too, or it could not be learnt."""
+    if task == "regression" or not (schema.label.kind == "text" or schema.label.few):
+        return {}
+    column = table[schema.label.name]
+    counts = pl.DataFrame({"class": column.categories(), "spelling": column.text}).group_by("class", "spelling").len()
+    if counts["class"].n_unique() > MAX_CLASSES:
+        raise InputError(f"the label {quoted(column.name)} has over {MAX_CLASSES:,} classes; merge some")
+    return bounded({(name, spelling): count for name, spelling, count in counts.iter_rows()})
+
+
+def grouped(united: United) -> defaultdict[str, Counter[str]]:
+    """Adds up the sites' counts of pairs, and groups them by the first of each pair."""
+    groups: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for (first, second), counts in sorted(united.items()):  # so that `most_common` breaks ties by name
+        groups[first][second] = sum(counts.values())
+    return groups
+
+
+def _candidates(column: Column, field: Field) -> tuple[pl.Series, float]:
+    """The cells that may leave, and how many rows must hold one."""
+    if field.kind == "text":
+        return column.categories(), LEAST_ROWS
+    if field.kind == "date":
+        return column.text.clear(), LEAST_ROWS
+    numbers = column.numbers().replace(-0.0, 0.0)
+    return numbers, LEAST_ROWS if field.few else max(LEAST_ROWS, SPIKE_SHARE * numbers.count())
