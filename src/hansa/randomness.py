@@ -59,3 +59,9 @@ def borrowed_globals(key: int, device: torch.device = CPU) -> Iterator[None]:
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
+
+
+def global_states() -> tuple[object, ...]:
+    """Gives a value that changes whenever one of the CPU's global generators is drawn from."""
+    _, words, *position = np.random.get_state()
+    return torch.get_rng_state().numpy().tobytes(), random.getstate(), np.asarray(words).tobytes(), position

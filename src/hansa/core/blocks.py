@@ -75,6 +75,11 @@ class Product(Block):
         # The product of the norms bounds every entry.
         return Block(self.left).norms(2) * Block(self.right).norms(2)
 
+    def norms(self, order: float) -> Tensor:
+        if order != 2 or self._written_out:
+            return super().norms(order)
+        return (self.left @ self.left.mT).mul_(self.right @ self.right.mT).sum((1, 2)).clamp_(min=0).sqrt_()
+
     def add_to(self, total: Tensor, factors: Tensor | None) -> None:
         if self._written_out:
             super().add_to(total, factors)

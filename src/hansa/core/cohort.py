@@ -12,7 +12,7 @@ from hansa.core.steps import Host
 
 # A chunk's largest values should together stay in the processor's last cache.
 CHUNK_BYTES = 24 * 2**20
-MOST_IN_CHUNK = 256
+MOST_IN_CHUNK = 64
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,11 @@ class Runtime(Cohort):
     @abstractmethod
     def sample(self, round: int, seed: int = 0) -> Cohort:
         """Gives the cohort that is invited to a round."""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What must stay the same for a stored run to go on."""
+        return {"clients": len(self.members)}
 
     def __enter__(self) -> Runtime:
         return self

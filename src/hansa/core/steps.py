@@ -65,11 +65,12 @@ class Chunk:
 
 
 class Step(ABC):
-    # Multiply-adds for each row of a client's data. Only a step that is safe to move to another process states it.
-    cost_per_row: int = 0
-
     @abstractmethod
     def __call__(self, *values: Any) -> Any: ...
+
+    def cost(self, examples: int) -> int:
+        """Estimates one client's multiply-adds. Only a step that is safe to move to another process states them."""
+        return 0
 
     def many(self, chunk: Chunk, *columns: Column) -> Column:
         return Listed(chunk.for_each(self, *columns))

@@ -54,7 +54,9 @@ def _is_map_style(data: Data) -> bool:
 
 def _as_tensor(part: Any) -> Tensor:
     if isinstance(part, np.ndarray) and part.dtype.kind in "biufc":
-        part = torch.from_numpy(np.require(part, requirements=["C", "W"]))  # PyTorch refuses reversed and read-only arrays
+        part = torch.from_numpy(
+            np.require(part, requirements=["C", "W"])
+        )  # PyTorch refuses reversed and read-only arrays
     if not isinstance(part, Tensor) or part.ndim == 0:
         found = f"{part.dtype} of shape {tuple(part.shape)}" if hasattr(part, "dtype") else type(part).__name__
         raise InputError(f"each part of `data` must be a numeric tensor or array with one row an example, not {found}")

@@ -1,0 +1,22 @@
+BIN := .venv/bin
+
+.PHONY: demo test lint
+
+demo: .venv/demo
+	$(BIN)/python examples/digits.py
+
+test: .venv/dev
+	$(BIN)/pytest -q
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Each of these files marks an extra as installed. PyTorch goes first, so that pip does not choose another build.
+.venv/demo .venv/dev: .venv/%: pyproject.toml
+	test -x $(BIN)/python || python3 -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@

@@ -1,0 +1,189 @@
+"""A job: a model and how to train it, with nothing about where."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import KW_ONLY, asdict, dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+from hansa import aggregate as aggregators
+from hansa.core.cohort import PerClient, Runtime
+from hansa.core.operators import broadcast
+from hansa.core.process import MeasuredProcess
+from hansa.core.value import Value
+from hansa.errors import InputError, require_count
+from hansa.files import PathLike
+from hansa.learning.client import ClientWork, Training
+from hansa.learning.driver import Driver
+from hansa.learning.evaluation import Evaluation, Evaluator
+from hansa.learning.finalizers import Finalizer, subtract
+from hansa.learning.folder import RunFolder
+from hansa.learning.history import Criterion, Record
+from hansa.learning.round import Algorithm
+from hansa.learning.run import Progress, Run
+from hansa.learning.settings import describe
+from hansa.learning.warm_start import Source, slots_of, warmed
+from hansa.learning.work import local_steps
+from hansa.local.network import Network, Selection
+from hansa.local.training import LocalTraining
+from hansa.metrics import Task, resolve
+from hansa.metrics.sets import Choice
+from hansa.runs.releases import ReleaseManager
+from hansa.stop import Patience
+
+_TASKS = ("auto", "binary", "multi", "regression")
+
+
+@dataclass(frozen=True)
+class Job:
+    """Federated learning of one model. The defaults are FedAvg, weighted by examples.
+
+    `model` is called once, under `seed`. `train` is a `LocalTraining`, or a function `train(model, data)` that changes
+    the model in place and may return a dict of metrics. A round is `distribute`, `work`, `aggregate` and `finalize`.
+    `personal` names the parameters and buffers that stay at each client.
+    """
+
+    model: Callable[[], nn.Module] | nn.Module
+    train: Training
+    seed: int = 0
+    _: KW_ONLY
+    aggregate: aggregators.Aggregator | None = None
+    finalize: Finalizer | None = None
+    metrics: Sequence[Choice] | Mapping[str, Choice] | None = None
+    task: Task | str = "auto"
+    weighted: bool = True
+    personal: Selection = ()
+    work: ClientWork | None = None
+    distribute: Callable[[Value], Value] | None = None
+
+    def __post_init__(self) -> None:
+        require_count("seed", self.seed, least=0)
+        if not (isinstance(self.train, LocalTraining) or callable(self.train)):
+            raise InputError(
+                f"`train` must be a hansa.LocalTraining or a function of (model, data), not {self.train!r}"
+            )
+        if not (isinstance(self.task, Task) or self.task in _TASKS):
+            raise InputError(f"`task` must be one of {', '.join(_TASKS)}, not {self.task!r}")
+        if not isinstance(self.weighted, bool):
+            raise InputError(f"`weighted` must be True or False, not {self.weighted!r}")
+        if not (self.finalize is None or callable(self.finalize)) or _is_optimizer(self.finalize):
+            raise InputError(
+                "`finalize` is a function of (weights, update); wrap an optimizer in hansa.ServerOptimizer"
+            )
+        _ = self.process, self._evaluator  # so that a mistake is raised here, before any data moves
+
+    @cached_property
+    def _network(self) -> Network:
+        return Network(self.model, self.seed, self.personal)
+
+    @cached_property
+    def process(self) -> MeasuredProcess:
+        """One round, as `next(state, data)`."""
+        aggregate = aggregators.chain(self.aggregate or aggregators.mean())
+        parts = self.distribute or broadcast, self.work or local_steps, aggregate, self.finalize or subtract
+        return Algorithm(self._network, self.train, *parts, self.weighted).process(self.seed)
+
+    @cached_property
+    def _evaluator(self) -> Evaluator:
+        chosen = resolve(self.metrics) if self.metrics else None
+        return Evaluator(self._network, self.train, chosen, self.task, seed=self.seed)
+
+    def run(
+        self,
+        sites: Runtime,
+        rounds: int,
+        *,
+        on_round: Callable[[Record], object] | None = None,
+        out: PathLike | None = None,
+        validate: Runtime | None = None,
+        validate_every: int = 1,
+        best: str = "loss",
+        stop: Callable[[Sequence[Record]], bool] | None = None,
+        trackers: Sequence[ReleaseManager] = (),
+        checkpoint_every: int | None = None,
+        start: Source | None = None,
+        extra: dict[str, Any] | None = None,
+    ) -> Run:
+        """Trains until `rounds` rounds are done, or `stop(history)` is true.
+
+        With `out` the run is stored in that folder, and a run already there goes on. Every `validate_every` rounds
+        the model is scored on the `validate` sites, and the job's `metrics` on the round's cohort. `best` is the score
+        that picks `run.best_model`. `start` is a model, run or folder to begin from. `extra` is a dict of the caller's
+        that is stored with each checkpoint, and refilled on resuming.
+        """
+        require_count("rounds", rounds, least=0)
+        require_count("validate_every", validate_every)
+        require_count("checkpoint_every", 1 if checkpoint_every is None else checkpoint_every)
+        if isinstance(stop, Patience) and validate is None:
+            raise InputError("`Patience` watches validation scores; pass the sites to score as `validate`")
+        settings = {
+            "job": describe(self) | {"model": type(self._network.template).__name__},
+            "sites": _runtime("sites", sites).settings,
+        }
+        listeners = [_as_listener(tracker) for tracker in trackers] + ([on_round] if on_round else [])
+        folder, extra = None if out is None else RunFolder(out), {} if extra is None else extra
+        driver = Driver(
+            *(self.process, self._evaluator, self.seed, sites, validate, validate_every, Criterion.parse(best)),
+            *(stop, listeners, folder, checkpoint_every, extra),
+        )
+        with ExitStack() as stack:
+            stack.enter_context(sites)
+            if validate is not None:
+                stack.enter_context(_runtime("validate", validate))
+            if folder:
+                stack.enter_context(folder.claimed(settings))
+            progress = self._resumed(folder, rounds) or self._begun(start, settings, extra)
+            history = folder.history(progress.round) if folder else []
+            extra |= progress.extra
+            progress = driver.run(progress, history, rounds)
+            names = {sites.name(client): client for client in sites.members} if self._network.personal else {}
+            run = Run(history, progress.round < rounds, progress, self._network, settings, names)
+            if folder:
+                folder.finish(run)
+        return run
+
+    def _resumed(self, folder: RunFolder | None, rounds: int) -> Progress | None:
+        progress = folder.latest(self.process.initialize()) if folder else None
+        if folder and progress and progress.round > rounds:
+            raise InputError(
+                f"{folder.path} already has {progress.round} rounds; ask for more, or choose another folder"
+            )
+        return progress
+
+    def _begun(self, start: Source | None, settings: dict[str, Any], extra: dict[str, Any]) -> Progress:
+        state = self.process.initialize()
+        return Progress(0, state if start is None else warmed(state, start, self._network, settings), extra=dict(extra))
+
+    def evaluate(self, model: nn.Module | Run, sites: Runtime, *, fine_tune: Training | None = None) -> Evaluation:
+        """Scores a model at every site. Given a run, each site uses its own personal layers.
+
+        With `fine_tune`, each site's data is a pair: it trains on the first part, and is scored on the second.
+        """
+        if isinstance(model, Run):
+            slots = model.state
+        elif isinstance(model, nn.Module):
+            slots = slots_of(model, self._network)
+            slots["personal"] = PerClient(default=slots["personal"])
+        else:
+            raise InputError(f"`evaluate` takes a torch.nn.Module or a run, not a {type(model).__name__}")
+        evaluator = replace(self._evaluator, fine_tune=fine_tune) if fine_tune else self._evaluator
+        with _runtime("sites", sites):
+            return evaluator(slots, sites, per_site=True)
+
+
+def _runtime(name: str, sites: Any) -> Runtime:
+    if not isinstance(sites, Runtime):
+        raise InputError(f"`{name}` is a {type(sites).__name__}; wrap the clients' data in hansa.Simulator")
+    return sites
+
+
+def _is_optimizer(finalize: Any) -> bool:
+    made = getattr(finalize, "func", finalize)
+    return isinstance(made, type) and issubclass(made, torch.optim.Optimizer)
+
+
+def _as_listener(tracker: ReleaseManager) -> Callable[[Record], None]:
+    return lambda record: tracker(asdict(record), record.round)

@@ -1,0 +1,105 @@
+"""The loop around a job's process: rounds, scores, the best model, and checkpoints."""
+
+import copy
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from hansa.core.cohort import Cohort, Runtime
+from hansa.core.process import MeasuredProcess
+from hansa.errors import NoClientsError
+from hansa.learning.evaluation import Evaluator
+from hansa.learning.folder import RunFolder
+from hansa.learning.history import Criterion, Record, plain
+from hansa.learning.round import MODEL_SLOTS
+from hansa.learning.run import Progress
+
+_CHECKPOINT_SECONDS = 5.0
+_CHECKPOINT_SHARE = 0.05  # of the time, at most
+
+
+@dataclass
+class Driver:
+    process: MeasuredProcess
+    evaluator: Evaluator
+    seed: int
+    sites: Runtime
+    validate: Runtime | None
+    validate_every: int
+    criterion: Criterion
+    stop: Callable[[Sequence[Record]], bool] | None
+    listeners: Sequence[Callable[[Record], object]]
+    folder: RunFolder | None
+    checkpoint_every: int | None
+    extra: dict[str, Any]
+
+    def run(self, progress: Progress, history: list[Record], rounds: int) -> Progress:
+        """Adds to the history. However it ends, the last whole round is in the folder."""
+        due = time.monotonic() + _CHECKPOINT_SECONDS
+        try:
+            while progress.round < rounds and not self.has_stopped(history):
+                state, record = self._round(progress.state, progress.round + 1, rounds)
+                history.append(record)
+                if self.folder:
+                    self.folder.add(record)
+                progress = self._advanced(progress, state, record)
+                for listener in self.listeners:
+                    listener(record)
+                progress = replace(progress, extra=copy.deepcopy(self.extra))
+                if self.folder and self._is_due(record.round, due):
+                    began = time.monotonic()
+                    self.folder.save(progress)
+                    due = time.monotonic() + max(_CHECKPOINT_SECONDS, (time.monotonic() - began) / _CHECKPOINT_SHARE)
+        finally:
+            if self.folder:
+                self.folder.save(progress)
+        return progress
+
+    def has_stopped(self, history: Sequence[Record]) -> bool:
+        return bool(history and self.stop and self.stop(history))
+
+    def _is_due(self, round: int, due: float) -> bool:
+        return round % self.checkpoint_every == 0 if self.checkpoint_every else time.monotonic() >= due
+
+    def _round(self, state: dict[str, Any], number: int, rounds: int) -> tuple[dict[str, Any], Record]:
+        began = time.perf_counter()
+        cohort = self.sites.sample(number, self.seed)
+        try:
+            output, attendance = self.process.next.run(state, cohort)
+        except NoClientsError as error:
+            return state | {"round": state["round"] + 1}, Record(number, absent=error.absent, skipped=str(error))
+        record = Record(
+            number,
+            len(attendance.counted),
+            round(float(output.result["examples"])),
+            plain(output.result["metrics"]),
+            measurements=plain(output.measurements),
+            absent=attendance.absent,
+            bytes_sent=self.process.bytes_sent,
+            notes=attendance.notes,
+        )
+        if number % self.validate_every == 0 or number == rounds:
+            record = self._scored(record, output.state, cohort)
+        return output.state, replace(record, seconds=time.perf_counter() - began)
+
+    def _scored(self, record: Record, state: dict[str, Any], cohort: Cohort) -> Record:
+        if self.evaluator.chosen:
+            scores = self.evaluator(state, cohort, per_site=False).values
+            record = replace(
+                record, metrics=record.metrics | {n: s for n, s in scores.items() if n not in record.metrics}
+            )
+        if self.validate:
+            record = replace(record, validation=self.evaluator(state, self.validate, per_site=False).values)
+        return record
+
+    def _advanced(self, progress: Progress, state: dict[str, Any], record: Record) -> Progress:
+        progress = replace(progress, round=record.round, state=state)
+        if self.validate:
+            cost = self.criterion.cost(record.validation)
+        else:
+            cost = self.criterion.cost(record.metrics) if self.criterion.metric in record.metrics else None
+        if cost is None or (progress.best_cost is not None and cost >= progress.best_cost):
+            return progress
+        best = {slot: state[slot] for slot in MODEL_SLOTS if slot in state}
+        return replace(progress, best_round=record.round, best_cost=cost, best=best)

@@ -1,0 +1,78 @@
+"""What a finished or stopped run gives its caller."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from torch import nn
+
+from hansa.errors import InputError
+from hansa.learning.history import Record
+from hansa.local.network import Network
+
+
+@dataclass(frozen=True)
+class Progress:
+    """All that a checkpoint holds. `best` has the model's slots as they were after `best_round`."""
+
+    round: int
+    state: dict[str, Any]
+    best_round: int = 0
+    best_cost: float | None = None
+    best: dict[str, Any] = field(default_factory=dict)
+    extra: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Run:
+    """`model` is the model after the last round, on the CPU. `history` has one record a round."""
+
+    history: list[Record]
+    stopped_early: bool
+    _progress: Progress
+    _network: Network
+    _settings: dict[str, Any]
+    _names: dict[str, int]
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """The state of the job's process, by slot."""
+        return self._progress.state
+
+    @cached_property
+    def model(self) -> nn.Module:
+        return self._network.model(self.state["weights"], self.state["buffers"])
+
+    @property
+    def best_round(self) -> int:
+        """The first round with the best validation score or, without validation, the lowest training loss."""
+        return self._progress.best_round or self._progress.round
+
+    @cached_property
+    def best_model(self) -> nn.Module:
+        slots = self._progress.best or self.state
+        return self._network.model(slots["weights"], slots["buffers"])
+
+    def model_of(self, client: int | str) -> nn.Module:
+        """Gives the last model with a client's personal layers. A client is given by its name or position."""
+        if not self._network.personal:
+            return self.model
+        if (position := self._names.get(client, client) if isinstance(client, str) else client) not in range(
+            self._settings["sites"]["clients"]
+        ):
+            raise InputError(f"there is no client {client!r}")
+        return self._network.model(self.state["weights"], self.state["buffers"], self.state["personal"][position])
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """The run in plain values. Each series of scores is a list of [round, value]."""
+        series: dict[str, dict[str, list[list[Any]]]] = {"metrics": {}, "validation": {}}
+        for record in self.history:
+            for kind, found in series.items():
+                for name, score in getattr(record, kind).items():
+                    found.setdefault(name, []).append([record.round, score])
+        head = {"rounds": self._progress.round, "best_round": self.best_round, "stopped_early": self.stopped_early}
+        return head | series
+
+    def __repr__(self) -> str:
+        return f"Run({self.history[-1] if self.history else 'no rounds'})"

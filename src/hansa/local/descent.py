@@ -1,0 +1,129 @@
+"""From gradients to a step: FedProx's pull, SCAFFOLD's correction, Mime's frozen state, and the user's optimizer."""
+
+import copy
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor, optim
+
+from hansa.core.blocks import Block
+from hansa.local import optimizers
+from hansa.local.assignment import Assignment, at
+from hansa.local.optimizers import Weights
+from hansa.local.training import LocalTraining
+
+# These treat each entry of a tensor alone, so one of them can step many clients' stacked parameters.
+ELEMENTWISE = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.RMSprop, optim.Adamax),
+    *(optim.NAdam, optim.RAdam, optim.Adadelta, optim.ASGD, optim.Rprop),
+)
+_SCALAR_STATE = ("step", "mu_product", "eta", "mu")  # of those optimizers: the same for every client
+
+
+class Descent:
+    """Steps one client's parameters. `sgd_rate` is given when the optimizer is plain SGD, and then none is made."""
+
+    def __init__(
+        self,
+        training: LocalTraining,
+        parameters: Mapping[str, Tensor],
+        assignment: Assignment,
+        correction: Weights,
+        sgd_rate: float | None,
+    ) -> None:
+        self.parameters, self.correction, self.pull = parameters, correction, training.proximal
+        self.anchor = {name: p.detach().clone() for name, p in parameters.items()} if self.pull else {}
+        self.frozen_state = assignment.optimizer_state
+        self.rate = (sgd_rate or 0) * assignment.factor
+        self.optimizer = None
+        if sgd_rate is None:
+            self.optimizer = optimizers.build(training.optimizer, parameters.values(), assignment.factor)
+            self._fresh_state = {p: copy.deepcopy(entries) for p, entries in self.optimizer.state.items()}
+
+    def step(self, backward: Callable[[], Tensor]) -> Tensor:
+        """`backward` sets the gradients and returns the loss. L-BFGS calls it more than once."""
+
+        def evaluate() -> Tensor:
+            for parameter in self.parameters.values():
+                parameter.grad = None
+            loss = backward()
+            self._adjust_gradients()
+            return loss
+
+        if isinstance(self.optimizer, optim.LBFGS):
+            return self.optimizer.step(evaluate)
+        loss = evaluate()
+        if self.optimizer is None:
+            self._subtract_gradients()
+        else:
+            self._rewind(self.optimizer)
+            self.optimizer.step()
+        return loss
+
+    @torch.no_grad()
+    def _adjust_gradients(self) -> None:
+        for name in self.anchor or self.correction:
+            parameter = self.parameters[name]
+            extra = (parameter - self.anchor[name]).mul_(self.pull) if self.pull else torch.zeros_like(parameter)
+            if name in self.correction:
+                extra += self.correction[name]
+            parameter.grad = extra if parameter.grad is None else extra.add_(parameter.grad)
+
+    @torch.no_grad()
+    def _subtract_gradients(self) -> None:
+        if moved := [parameter for parameter in self.parameters.values() if parameter.grad is not None]:
+            torch._foreach_add_(moved, [parameter.grad for parameter in moved], alpha=-self.rate)  # type: ignore[misc]
+
+    def _rewind(self, optimizer: optim.Optimizer) -> None:
+        if self.frozen_state is None:
+            return
+        for name in self.frozen_state["tensors"]:
+            optimizer.state[self.parameters[name]] = copy.deepcopy(self._fresh_state.get(self.parameters[name], {}))
+        optimizers.restore(optimizer, self.parameters, self.frozen_state)
+
+
+class StackedDescent(Descent):
+    """Steps many clients at once. `parameters` have an axis of clients, which shrinks as the last ones finish."""
+
+    def __init__(self, training: LocalTraining, names: list[str], assignment: Assignment, sgd_rate: float | None):
+        # The optimizer is made for one client's shapes, as a user's factory may sort parameters by their rank.
+        start = assignment.start(0)
+        parameters = optimizers.as_parameters({name: start[name] for name in names})
+        super().__init__(training, parameters, assignment, assignment.correction, sgd_rate)
+        self.start = {name: assignment.stacked_start(name) for name in names}
+        self.trained = {
+            name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in self.start.items()
+        }
+        self.anchor = self.start if self.pull else {}
+        self.clients = len(assignment.chunk)
+        for name, parameter in parameters.items():
+            parameter.data = self.trained[name]
+        self._change_state(self._widened)
+
+    def keep(self, clients: int) -> None:
+        """Leaves all but the first clients as they are from now on."""
+        if clients == self.clients:
+            return
+        self.clients = clients
+        for name, parameter in self.parameters.items():
+            parameter.grad, parameter.data = None, self.trained[name][:clients]
+        self.anchor, self.correction = at(self.anchor, slice(clients)), at(self.correction, slice(clients))
+        self._change_state(lambda entry: entry[:clients])
+
+    def changes(self) -> dict[str, Block]:
+        return {name: Block(torch.sub(self.start[name], end, out=end)) for name, end in self.trained.items()}
+
+    def _rewind(self, optimizer: optim.Optimizer) -> None:
+        if self.frozen_state is not None:
+            super()._rewind(optimizer)
+            self._change_state(self._widened, only=list(self.frozen_state["tensors"]))
+
+    def _widened(self, entry: Tensor) -> Tensor:
+        return entry.expand(self.clients, *entry.shape).clone(memory_format=torch.contiguous_format)
+
+    def _change_state(self, change: Callable[[Tensor], Tensor], only: list[str] | None = None) -> None:
+        if self.optimizer is None:
+            return
+        for name in only or self.parameters:
+            entries = self.optimizer.state[self.parameters[name]]
+            entries |= {key: change(entry) for key, entry in entries.items() if key not in _SCALAR_STATE}

@@ -1,0 +1,90 @@
+"""Chooses an engine for each chunk of clients, by a rule that never looks at a clock."""
+
+import warnings
+from collections.abc import Callable, Sequence
+
+from torch import Tensor, nn
+
+from hansa import randomness
+from hansa.core.steps import Host
+from hansa.errors import InputError
+from hansa.local.assignment import Assignment, Outcome, Unfit
+from hansa.local.loop import Loop
+from hansa.local.network import Network
+from hansa.local.stacked import Stacked
+from hansa.local.together import Layout, Together, side_by_side
+from hansa.local.training import LocalTraining
+from hansa.local.vmapped import Vmapped
+
+_TOGETHER: dict[str, Callable[[Loop, Sequence[Tensor]], Together]] = {"stacked": Stacked, "vmap": Vmapped}
+_WIDE_BATCH = 512  # rows at which one client's batch already keeps a core busy, and padding would only cost
+_SMALL_MODEL = 50_000  # parameters up to which vmap beats the loop on a CPU
+_FEW_FOR_VMAP = 4
+
+
+class Chooser:
+    """Runs `LocalTraining` on the engine that the host asks for, and notes which that was and why."""
+
+    def __init__(self, network: Network, host: Host, training: LocalTraining) -> None:
+        self.host, self.loop = host, Loop(network, host, training)
+        self._made: dict[tuple[str, Layout], Together | str] = {}
+
+    def __call__(self, assignment: Assignment) -> Outcome:
+        obstacles = []
+        for name in {"auto": _TOGETHER, "loop": ()}.get(self.host.engine, [self.host.engine]):
+            try:
+                outcome = self._run(name, assignment)
+            except Unfit as obstacle:
+                obstacles.append(f"not {name}: {obstacle}")
+            else:
+                self.host.notes["engine"] = "; ".join([name, *obstacles])
+                return outcome
+        outcome = self.loop(assignment)  # first, as a fault in a client's data is better told by the loop
+        if self.host.engine in _TOGETHER and outcome.examples.any():
+            raise InputError(f'the engine is {obstacles[0].replace(":", ", because", 1)}; use engine="auto"')
+        self.host.notes["engine"] = "; ".join(["loop", *obstacles])
+        return outcome
+
+    def _run(self, name: str, assignment: Assignment) -> Outcome:
+        try:
+            data, layout = side_by_side(assignment.data)
+            if not layout:
+                raise Unfit("no client has examples")
+            if self.host.engine == "auto":
+                self._require_gain(name, data)
+            return self._engine(name, layout, data)(assignment, data)
+        except Unfit:
+            raise
+        except Exception as error:
+            raise Unfit(_failure(error)) from error
+
+    def _require_gain(self, name: str, data: Sequence[Sequence[Tensor]]) -> None:
+        on_cpu, network = self.host.device.type == "cpu", self.loop.network
+        largest = max(tensors[0].shape[0] for tensors in data)
+        if on_cpu and min(largest, self.loop.training.batch_size or largest) > _WIDE_BATCH:
+            raise Unfit("batches are large")
+        if len(data) < (_FEW_FOR_VMAP if name == "vmap" else 2):
+            raise Unfit("too few clients run together")
+        convolves = any(isinstance(module, nn.modules.conv._ConvNd) for module in network.template.modules())
+        if name == "vmap" and on_cpu and (convolves or network.size > _SMALL_MODEL):
+            raise Unfit("on a CPU it is slower than the loop for such a model")
+
+    def _engine(self, name: str, layout: Layout, data: Sequence[Sequence[Tensor]]) -> Together:
+        if (name, layout) not in self._made:
+            self._made[name, layout] = self._make(name, max(data, key=lambda tensors: len(tensors[0])))
+        if isinstance(made := self._made[name, layout], str):
+            raise Unfit(made)
+        return made
+
+    def _make(self, name: str, example: Sequence[Tensor]) -> Together | str:
+        """Gives an engine, or the reason that there is none."""
+        try:
+            with randomness.borrowed_globals(0, self.host.device), warnings.catch_warnings():
+                warnings.filterwarnings("error", "There is a performance drop")  # vmap would loop anyway
+                return _TOGETHER[name](self.loop, example)
+        except Exception as error:
+            return str(error) if isinstance(error, Unfit) else _failure(error)
+
+
+def _failure(error: Exception) -> str:
+    return f"it failed with {type(error).__name__}: {next(iter(str(error).splitlines()), '')[:120]}"

@@ -1,0 +1,66 @@
+"""Counting what a model does on a client's data, as a step of a computation."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from hansa.core.columns import Column, Listed
+from hansa.core.steps import Chunk
+from hansa.local.assignment import at
+from hansa.local.batches import Examples, logits_of, loss_of, predict, size_of
+from hansa.local.loop import loss_on
+from hansa.local.network import Network, Replica
+from hansa.local.steps import ModelStep
+from hansa.local.training import LocalTraining
+from hansa.randomness import borrowed_globals, seed_globals
+
+Counts: TypeAlias = dict[str, Tensor]
+LOSS, LOSS_ROWS = "loss::sum", "loss::rows"  # no metric's counts can have these names
+
+
+@dataclass(eq=False)
+class Count(ModelStep):
+    """Adds up `count(outputs, labels)` and the loss over a client's batches, with the model in evaluation mode."""
+
+    network: Network
+    reading: LocalTraining
+    has_loss: bool
+    count: Callable[[Any, Any], Counts]
+
+    def cost(self, examples: int) -> int:
+        return self.network.size * self.reading.rows_visited(examples)
+
+    def many(self, chunk: Chunk, *columns: Column) -> Column:
+        device = chunk.host.device
+        if self not in chunk.host.cache:
+            chunk.host.cache[self] = Replica(self.network.template, device), loss_on(device, self.reading)
+        replica, loss = chunk.host.cache[self]
+        shared, own = self.model_tensors(columns[0])
+        totals = []
+        with torch.no_grad(), borrowed_globals(0, device):
+            for position, (client, data) in enumerate(zip(chunk.clients, columns[0].pick("data").each(), strict=True)):
+                with chunk.host.acting_for(client):
+                    seed_globals(client, device)
+                    replica.start_from(shared | at(own, position))
+                    totals.append(self._total(replica.model.eval(), loss, Examples(data, self.reading, device)))
+        return Listed(totals)
+
+    def _total(self, model: nn.Module, loss: Callable[[Any, Any], Tensor] | None, examples: Examples) -> Counts:
+        total: Counts = {}
+        for batch in examples.batches(0):
+            output, labels = predict(model, batch, sees_labels=self.has_loss and loss is None)
+            counts = self.count(logits_of(output), labels)
+            if self.has_loss:
+                rows = size_of(batch)
+                counts |= {LOSS: loss_of(loss, output, labels).double().sum() * rows, LOSS_ROWS: torch.tensor(rows)}
+            total |= {name: total.get(name, 0) + count for name, count in counts.items()}
+        return total
+
+
+def reading_for(train: Any, steps: int | None = None) -> LocalTraining:
+    """Reads batches in order. Without gradients there is room for larger ones than in training."""
+    training = train if isinstance(train, LocalTraining) else LocalTraining(None, torch.optim.SGD)
+    return replace(training, epochs=1, steps=steps, shuffle=False, batch_size=8 * (training.batch_size or 512))

@@ -1,0 +1,109 @@
+"""A user's model, sorted into what travels and what does not."""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from itertools import chain
+from typing import TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from hansa.core.blocks import wide
+from hansa.errors import InputError
+from hansa.local.optimizers import Weights
+from hansa.randomness import CPU, borrowed_globals
+
+# Patterns such as "head.*", or a function that names tensors of a model.
+Selection: TypeAlias = str | Sequence[str] | Callable[[nn.Module], Iterable[str]]
+
+
+class Network:
+    """A model's initial tensors, in float32 or wider.
+
+    `weights` are the trainable parameters, and `buffers` the float buffers that a state dict holds. Both are shared.
+    `personal` are those of either kind that stay at each client. Tied tensors appear once. All else keeps its initial
+    value: frozen parameters, and integer and bool buffers.
+    """
+
+    def __init__(self, model: Callable[[], nn.Module] | nn.Module, seed: int, personal: Selection = ()) -> None:
+        self.template = copy_of(_built(model, seed)).to(CPU)
+        stored = self.template.state_dict().keys()
+        trainable = {name: tensor for name, tensor in self.template.named_parameters() if tensor.requires_grad}
+        buffers = {name: b for name, b in self.template.named_buffers() if name in stored and b.is_floating_point()}
+        kept = _selected(personal, self.template, [*trainable, *buffers])
+        self.size = sum(parameter.numel() for parameter in self.template.parameters())
+        self.trainable = list(trainable)
+        self.weights = _widened(trainable, trainable.keys() - kept)
+        self.buffers = _widened(buffers, buffers.keys() - kept)
+        self.personal = _widened(trainable | buffers, kept)
+        if not self.weights:
+            raise InputError("the model has no trainable parameter to share: all are frozen or personal")
+
+    def model(self, *parts: Mapping[str, Tensor]) -> nn.Module:
+        """Makes a model of its own from some tensors. The others have their initial values."""
+        model = copy_of(self.template)
+        for part in parts:
+            load(tensors_of(model), part)
+        return model
+
+
+class Replica:
+    """A working copy of the model, which serves one client after another."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self.model = copy_of(model).to(device)
+        self._initial_buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
+
+    def start_from(self, weights: Weights) -> Weights:
+        """Leaves no trace of the last client, and returns the model's own tensors."""
+        tensors = tensors_of(self.model)
+        load(tensors, self._initial_buffers | weights)
+        for tensor in tensors.values():
+            tensor.grad = None
+        return tensors
+
+
+def tensors_of(model: nn.Module) -> Weights:
+    return dict(chain(model.named_parameters(), model.named_buffers()))
+
+
+@torch.no_grad()
+def load(tensors: Weights, values: Mapping[str, Tensor]) -> None:
+    for name, value in values.items():
+        if tensors[name].shape == value.shape:
+            tensors[name].copy_(value)
+        else:  # a cache that the model has grown, such as a table of positions
+            tensors[name].data = value.to(tensors[name], copy=True)
+
+
+def copy_of(model: nn.Module) -> nn.Module:
+    # `deepcopy` refuses a computed tensor, such as the one that `weight_norm` keeps, so it is handed ready copies.
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    computed = {id(t): t.detach().clone() for t in attributes if isinstance(t, Tensor) and not t.is_leaf}
+    return copy.deepcopy(model, computed)
+
+
+def _built(model: Callable[[], nn.Module] | nn.Module, seed: int) -> nn.Module:
+    with borrowed_globals(seed):
+        built = model() if callable(model) and not isinstance(model, nn.Module) else model
+    if not isinstance(built, nn.Module):
+        raise InputError(f"`model` must be a function that returns a torch.nn.Module; got a {type(built).__name__}")
+    if lazy := [name for name, tensor in tensors_of(built).items() if nn.parameter.is_lazy(tensor)]:
+        raise InputError(f"`{lazy[0]}` has no shape yet; call the model once on an example before returning it")
+    return built
+
+
+def _selected(selection: Selection, model: nn.Module, names: Sequence[str]) -> set[str]:
+    if callable(selection):
+        return set(selection(model)).intersection(names)
+    chosen: set[str] = set()
+    for pattern in [selection] if isinstance(selection, str) else selection:
+        if not (matches := [name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]):
+            raise InputError(f"`personal` has {pattern!r}, which matches none of {', '.join(names[:40])}")
+        chosen.update(matches)
+    return chosen
+
+
+def _widened(tensors: Mapping[str, Tensor], names: set[str]) -> Weights:
+    return {name: t.detach().to(wide(t.dtype)).contiguous() for name, t in tensors.items() if name in names}

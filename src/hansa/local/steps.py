@@ -1,0 +1,71 @@
+"""Local training as a step of a computation."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from hansa.core import types
+from hansa.core.columns import Column, Listed, Same, Stacked, Zipped
+from hansa.core.operators import COUNTS, FLOAT
+from hansa.core.steps import Chunk, Host, Step
+from hansa.core.types import StructType
+from hansa.local.assignment import Assignment, Engine
+from hansa.local.network import Network
+from hansa.local.optimizers import Weights
+
+_PARTS = ("weights", "buffers", "personal")
+
+
+class ModelStep(Step):
+    """Takes one dict a client, with the `weights`, `buffers` and `personal` tensors of its model, and its `data`."""
+
+    def __call__(self, *values: Any) -> Any:
+        return self.many(Chunk(Host(engine="loop"), [0]), Listed(values)).each()[0]
+
+    @staticmethod
+    def model_tensors(given: Column) -> tuple[Weights, Weights]:
+        """Gives the tensors that all the clients share, and stacks the others."""
+        columns = [given.pick(part) for part in _PARTS]
+        shared = {name: t for column in columns if isinstance(column, Same) for name, t in column.value.items()}
+        own = {name: t for column in columns if not isinstance(column, Same) for name, t in column.stacked().items()}
+        return shared, own
+
+
+@dataclass(eq=False)
+class Train(ModelStep):
+    """The dict also has a `key`, and whichever `options` of an `Assignment` are named."""
+
+    network: Network
+    make_engine: Callable[[Network, Host], Engine]
+    options: tuple[str, ...] = ()
+    rows_visited: Callable[[int], int] = lambda examples: 0
+
+    def cost(self, examples: int) -> int:
+        return 3 * self.network.size * self.rows_visited(examples)
+
+    @property
+    def returns(self) -> StructType:
+        changes = {part: getattr(self.network, part) for part in _PARTS}
+        return types.as_type(changes | dict.fromkeys(("examples", "steps", "loss"), FLOAT) | {"metrics": COUNTS})  # type: ignore[return-value]
+
+    def many(self, chunk: Chunk, *columns: Column) -> Column:
+        if self not in chunk.host.cache:
+            chunk.host.cache[self] = self.make_engine(self.network, chunk.host), self.returns
+        engine, returns = chunk.host.cache[self]
+        with torch.enable_grad():
+            outcome = engine(self._assignment(chunk, columns[0]))
+        changes = [{name: outcome.changes[name] for name in getattr(self.network, part)} for part in _PARTS]
+        stacked = [Stacked(part, len(chunk)) for part in (*changes, outcome.examples, outcome.steps, outcome.loss)]
+        return Zipped(returns, [*stacked, Listed(outcome.metrics or [{}] * len(chunk))], len(chunk))
+
+    def _assignment(self, chunk: Chunk, given: Column) -> Assignment:
+        readers: dict[str, Callable[[Column], Any]] = {
+            "factor": lambda column: float(column.each()[0]),
+            "correction": lambda column: column.stacked(),
+            "optimizer_state": lambda column: column.each()[0],
+        }
+        options = {name: readers[name](given.pick(name)) for name in self.options}
+        keys = given.pick("key").stacked().cpu().numpy()
+        return Assignment(chunk, given.pick("data").each(), keys, *self.model_tensors(given), **options)

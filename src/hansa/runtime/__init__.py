@@ -1,0 +1,1 @@
+"""Where clients run. A runtime sees exchanges, and knows nothing of learning."""

@@ -1,0 +1,93 @@
+"""Simulated clients' data, served a chunk at a time."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+from hansa.core.cohort import CHUNK_BYTES, MOST_IN_CHUNK, PerClient
+from hansa.core.exchange import Exchange, Group, Reply
+from hansa.core.steps import Host
+from hansa.data.clients import count_bytes, count_examples
+from hansa.errors import InputError
+
+_DATA_BYTES = 256 * 2**20  # an engine may copy a chunk's data
+_ACCELERATOR_CHUNK_BYTES, _MOST_ON_ACCELERATOR = 2**30, 1024
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `Cohort.run`, for the clients of one process."""
+
+    message: Sequence[Any]
+    clients: Sequence[int]
+    held: Sequence[PerClient | None]
+
+
+class Population:
+    """Fetches a client's data only when it takes part, so a sequence may make its items on demand."""
+
+    def __init__(self, clients: Any, chunk: int | None) -> None:
+        _check(clients)
+        self.keys = list(clients) if isinstance(clients, Mapping) else None
+        self.names = None if self.keys is None else [str(key) for key in self.keys]
+        self.clients, self.chunk = clients, chunk
+        self._is_in_memory = type(clients) in (list, tuple, dict)
+        self._sizes: dict[int, tuple[int, int]] = {}
+
+    def __len__(self) -> int:
+        return len(self.clients)
+
+    def __getitem__(self, client: int) -> Any:
+        return self.clients[client if self.keys is None else self.keys[client]]
+
+    def size(self, client: int) -> tuple[int, int]:
+        """Gives a client's examples and bytes. Clients made on demand are all taken to be like the first."""
+        client = client if self._is_in_memory else 0
+        if client not in self._sizes:
+            data = self[client]
+            self._sizes[client] = count_examples(data) or 0, count_bytes(data)
+        return self._sizes[client]
+
+    def serve(self, exchange: Exchange, host: Host, request: Request) -> Reply:
+        groups = (self._group(host, chunk, request.held) for chunk in self._chunks(exchange, host, request.clients))
+        return exchange.serve(host, request.message, groups)
+
+    def _chunks(self, exchange: Exchange, host: Host, clients: Sequence[int]) -> Iterator[Sequence[int]]:
+        room, most = (
+            (CHUNK_BYTES, MOST_IN_CHUNK)
+            if host.device.type == "cpu"
+            else (_ACCELERATOR_CHUNK_BYTES, _MOST_ON_ACCELERATOR)
+        )
+        largest = max(self.size(client)[1] for client in clients)
+        size = min(most, room // max(exchange.footprint, 1), max(_DATA_BYTES, room) // max(largest, 1))
+        if not self.chunk:  # even chunks, as a short last one would cost as many calls as a full one
+            size = -(-len(clients) // -(-len(clients) // max(size, 1)))
+        size = self.chunk or size
+        return (clients[start : start + size] for start in range(0, len(clients), size))
+
+    def _group(self, host: Host, clients: Sequence[int], held: Sequence[PerClient | None]) -> Group:
+        data = []
+        for client in clients if any(values is None for values in held) else ():
+            with host.acting_for(client):
+                data.append(self[client])
+        return clients, [data if values is None else [values[client] for client in clients] for values in held]
+
+
+def _check(clients: Any) -> None:
+    is_one_client = isinstance(clients, TensorDataset | DataLoader) or (
+        isinstance(clients, tuple) and len({part.dim() for part in clients if isinstance(part, torch.Tensor)}) > 1
+    )
+    if (
+        is_one_client
+        or isinstance(clients, str)
+        or not (hasattr(clients, "__len__") and hasattr(clients, "__getitem__"))
+    ):
+        raise InputError(
+            f"`clients` must be a list or dict with one item a client, not this {type(clients).__name__}; "
+            "`hansa.partition` splits data among clients, and `[data]` makes one client of it"
+        )
+    if not len(clients):
+        raise InputError("`clients` is empty")

@@ -1,0 +1,167 @@
+"""The simulator: every client of a federation on this machine."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+
+from hansa import randomness
+from hansa.core.cohort import Cohort, PerClient, Runtime
+from hansa.core.exchange import Exchange, Reply
+from hansa.core.steps import Host, Step
+from hansa.errors import InputError, require_between, require_count
+from hansa.runtime.population import Population, Request
+from hansa.runtime.workers import Workers, can_fork
+
+ENGINES = ("auto", "loop", "stacked", "vmap")
+_WORTH_A_WORKER = 50_000_000  # multiply-adds: a few milliseconds, which is what reaching a worker costs
+_CLIENTS_A_WORKER = 4
+
+
+class Simulator(Runtime):
+    """Runs clients whose data is all on this machine.
+
+    `clients` is a sequence with one item a client, or a dict by name. `cohort` of them are drawn each round, and the
+    share `dropout` of those fail. `workers` is a number of processes; by default there is one a core when the work is
+    large enough. `chunk` is how many clients train together.
+    """
+
+    def __init__(
+        self,
+        clients: Sequence[Any] | Mapping[Any, Any],
+        cohort: int | None = None,
+        *,
+        engine: str = "auto",
+        device: str | int | torch.device = "cpu",
+        workers: int | None = None,
+        dropout: float = 0.0,
+        chunk: int | None = None,
+    ) -> None:
+        for name, count in {"cohort": cohort, "workers": workers, "chunk": chunk}.items():
+            require_count(name, 1 if count is None else count, least=0 if name == "workers" else 1)
+        require_between("dropout", dropout, 0, 1, ends="[]")
+        if engine not in ENGINES:
+            raise InputError(f"`engine` must be one of {', '.join(ENGINES)}, not {engine!r}")
+        self._population = Population(clients, chunk)
+        if cohort and cohort > len(clients):
+            raise InputError(f"a cohort of {cohort} cannot be drawn from {len(clients)} clients")
+        self.cohort, self.engine, self.workers, self.dropout = cohort or len(clients), engine, workers, dropout
+        self.device = _usable(device)
+        self._depth = 0
+        self._hosts: dict[Exchange, Host] = {}
+        self._pools: dict[Exchange, Workers] = {}
+
+    @property
+    def members(self) -> Sequence[int]:
+        return range(len(self._population))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return super().settings | {"cohort": int(self.cohort), "dropout": float(self.dropout)}
+
+    def name(self, client: int) -> str:
+        return self._new_host().name(client)
+
+    def sample(self, round: int, seed: int = 0) -> Cohort:
+        draw = randomness.generator(randomness.derive(seed, "cohort", round))
+        members = np.sort(draw.choice(len(self._population), self.cohort, replace=False))
+        failing = math.floor(self.dropout * len(members) + draw.random())  # the share holds on average, however few
+        return _Sample(self, members.tolist(), frozenset(draw.choice(members, failing, replace=False).tolist()))
+
+    def run(
+        self, exchange: Exchange, message: Sequence[Any], clients: Sequence[int], held: Sequence[PerClient | None]
+    ) -> Reply:
+        with self:
+            if len(shares := self._shares(exchange, clients)) == 1:
+                host = self._hosts.setdefault(exchange, self._new_host())
+                return self._population.serve(exchange, host, Request(message, clients, held))
+            requests = [
+                Request(message, share, [None if h is None else h.only(share) for h in held]) for share in shares
+            ]
+            try:
+                return exchange.merge(self._pool(exchange, len(shares)).map(requests))
+            except BaseException:
+                self._close()  # the other workers are in the middle of a request
+                raise
+
+    def _new_host(self) -> Host:
+        return Host(self.device, self.engine, self._population.names)
+
+    def _shares(self, exchange: Exchange, clients: Sequence[int]) -> list[Sequence[int]]:
+        """Cuts the clients into runs of about equal work, by a rule that gives the same sums every time."""
+        steps = [node.op for node in exchange.work if isinstance(node.op, Step) and node.op.cost(1)]
+        if self.workers is None and not (steps and self.device.type == "cpu" and can_fork()):
+            return [clients]
+        examples = np.array([self._population.size(client)[0] for client in clients])
+        sizes, counts = np.unique(examples, return_counts=True)
+        cost = sum(
+            step.cost(int(size)) * int(count) for step in steps for size, count in zip(sizes, counts, strict=True)
+        )
+        count = self.workers if self.workers is not None else _worthwhile(len(clients), cost)
+        reach = np.cumsum(examples + 1) - (examples + 1) / 2
+        cuts = np.searchsorted(reach, np.linspace(0, examples.sum() + len(clients), max(count, 1) + 1))
+        return [clients[start:stop] for start, stop in pairwise(cuts.tolist()) if start < stop]
+
+    def _pool(self, exchange: Exchange, count: int) -> Workers:
+        if exchange in self._pools and len(self._pools[exchange].pipes) < count:
+            self._pools.pop(exchange).close()
+        if exchange not in self._pools:
+            self._pools[exchange] = Workers(count, partial(self._population.serve, exchange, self._new_host()))
+        return self._pools[exchange]
+
+    def __enter__(self) -> Simulator:
+        self._depth += 1
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self._close()
+
+    def _close(self) -> None:
+        self._hosts.clear()
+        while self._pools:
+            self._pools.popitem()[1].close()
+
+
+@dataclass(frozen=True)
+class _Sample(Cohort):
+    simulator: Simulator
+    invited: Sequence[int]
+    failing: frozenset[int]
+
+    @property
+    def members(self) -> Sequence[int]:
+        return self.invited
+
+    def name(self, client: int) -> str:
+        return self.simulator.name(client)
+
+    def run(
+        self, exchange: Exchange, message: Sequence[Any], clients: Sequence[int], held: Sequence[PerClient | None]
+    ) -> Reply:
+        present = [client for client in clients if client not in self.failing]
+        reply = self.simulator.run(exchange, message, present, held) if present else Reply([])
+        reply.absent |= dict.fromkeys(self.failing.intersection(clients), "dropped out")
+        return reply
+
+
+def _worthwhile(clients: int, cost: int) -> int:
+    """A worker has one thread, so a few of them would lose to one process that uses all the cores."""
+    cores = torch.get_num_threads()
+    count = min(cores, clients // _CLIENTS_A_WORKER, cost // _WORTH_A_WORKER)
+    return count if 2 * count >= min(cores, 8) else 1
+
+
+def _usable(device: str | int | torch.device) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise InputError(f"the device {device!r} cannot be used here: {str(error).splitlines()[0]}") from None
