@@ -5,14 +5,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from hansa.core.exchange import Exchange, Reply
 from hansa.core.steps import Host
 
 # A chunk's largest values should together stay in the processor's last cache.
 CHUNK_BYTES = 24 * 2**20
-MOST_IN_CHUNK = 64
+MOST_IN_CHUNK = 128
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,13 @@ class Cohort(ABC):
     ) -> Reply:
         """Runs an exchange at some members. `held` has an entry for each of its `reads`; None is their own data."""
 
+    def __enter__(self) -> Self:
+        """Every call of a computation happens inside `with`."""
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        return None
+
 
 class Runtime(Cohort):
     """A whole population. Inside `with`, it may keep workers or connections from one call to the next."""
@@ -65,12 +72,6 @@ class Runtime(Cohort):
     def settings(self) -> dict[str, Any]:
         """What must stay the same for a stored run to go on."""
         return {"clients": len(self.members)}
-
-    def __enter__(self) -> Runtime:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        return None
 
 
 @dataclass

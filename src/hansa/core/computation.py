@@ -60,7 +60,8 @@ class Computation:
         given = dict(zip(self.inputs, self._bind(args, kwargs), strict=True))
         cohort = _cohort_of([argument for node, argument in given.items() if node.per_client])
         arguments = {node: _admit(node, argument, cohort) for node, argument in given.items()}
-        results, attendance = execute(self.plan, arguments, tree.flatten(self.outputs), cohort)
+        with cohort:
+            results, attendance = execute(self.plan, arguments, tree.flatten(self.outputs), cohort)
         return tree.pack_as(self.outputs, results), attendance
 
     def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

@@ -14,8 +14,10 @@ from hansa.errors import InputError
 
 def as_tensors(data: Any) -> Any | None:
     """Views data as a container of tensors with one row an example, or gives None if it is anything else."""
-    if type(data) is tuple and data and all(type(part) is Tensor and part.dim() for part in data):
-        return _aligned(data, data)  # the usual case, without the cost of walking a tree
+    if type(data) is tuple and len(data) == 2 and type(data[0]) is type(data[1]) is Tensor:
+        inputs, labels = data[0].shape, data[1].shape
+        if inputs and labels and inputs[0] == labels[0]:
+            return data  # the usual case, without the cost of walking a tree
     if type(data) is TensorDataset:
         return data.tensors
     if type(data) is Subset and type(data.dataset) is TensorDataset:
@@ -23,20 +25,15 @@ def as_tensors(data: Any) -> Any | None:
     if not _holds_arrays(data):
         return None
     tensors = tree.map(torch.as_tensor, data)
-    return _aligned(tensors, tree.flatten(tensors))
+    if len(set(rows := [len(leaf) for leaf in tree.flatten(tensors)])) > 1:
+        raise InputError(f"its tensors have {' and '.join(map(str, rows))} rows; each needs one row an example")
+    return tensors
 
 
 def _holds_arrays(data: Any) -> bool:
     # A list of pairs is a dataset of examples, so only a list's own elements are looked at.
     parts = data if isinstance(data, list) else tree.flatten(data)
     return bool(parts) and all(isinstance(part, Tensor | np.ndarray) and part.ndim for part in parts)
-
-
-def _aligned(tensors: Any, leaves: Any) -> Any:
-    rows = [leaf.shape[0] for leaf in leaves]
-    if min(rows) != max(rows):
-        raise InputError(f"its tensors have {' and '.join(map(str, rows))} rows; each needs one row an example")
-    return tensors
 
 
 def count_examples(data: Any) -> int | None:

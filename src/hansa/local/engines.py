@@ -12,7 +12,7 @@ from hansa.local.assignment import Assignment, Outcome, Unfit
 from hansa.local.loop import Loop
 from hansa.local.network import Network
 from hansa.local.stacked import Stacked
-from hansa.local.together import Layout, Together, side_by_side
+from hansa.local.together import SideBySide, Together
 from hansa.local.training import LocalTraining
 from hansa.local.vmapped import Vmapped
 
@@ -27,7 +27,8 @@ class Chooser:
 
     def __init__(self, network: Network, host: Host, training: LocalTraining) -> None:
         self.host, self.loop = host, Loop(network, host, training)
-        self._made: dict[tuple[str, Layout], Together | str] = {}
+        self._made: dict[tuple[str, object], Together | str] = {}
+        self._convolves = any(isinstance(layer, nn.modules.conv._ConvNd) for layer in network.template.modules())
 
     def __call__(self, assignment: Assignment) -> Outcome:
         obstacles = []
@@ -47,32 +48,28 @@ class Chooser:
 
     def _run(self, name: str, assignment: Assignment) -> Outcome:
         try:
-            data, layout = side_by_side(assignment.data)
-            if not layout:
-                raise Unfit("no client has examples")
+            data = SideBySide(assignment.data)
             if self.host.engine == "auto":
                 self._require_gain(name, data)
-            return self._engine(name, layout, data)(assignment, data)
+            return self._engine(name, data)(assignment, data)
         except Unfit:
             raise
         except Exception as error:
             raise Unfit(_failure(error)) from error
 
-    def _require_gain(self, name: str, data: Sequence[Sequence[Tensor]]) -> None:
-        on_cpu, network = self.host.device.type == "cpu", self.loop.network
-        largest = max(tensors[0].shape[0] for tensors in data)
+    def _require_gain(self, name: str, data: SideBySide) -> None:
+        on_cpu, largest = self.host.device.type == "cpu", data.rows.max()
         if on_cpu and min(largest, self.loop.training.batch_size or largest) > _WIDE_BATCH:
             raise Unfit("batches are large")
-        if len(data) < (_FEW_FOR_VMAP if name == "vmap" else 2):
+        if len(data.rows) < (_FEW_FOR_VMAP if name == "vmap" else 2):
             raise Unfit("too few clients run together")
-        convolves = any(isinstance(module, nn.modules.conv._ConvNd) for module in network.template.modules())
-        if name == "vmap" and on_cpu and (convolves or network.size > _SMALL_MODEL):
+        if name == "vmap" and on_cpu and (self._convolves or self.loop.network.size > _SMALL_MODEL):
             raise Unfit("on a CPU it is slower than the loop for such a model")
 
-    def _engine(self, name: str, layout: Layout, data: Sequence[Sequence[Tensor]]) -> Together:
-        if (name, layout) not in self._made:
-            self._made[name, layout] = self._make(name, max(data, key=lambda tensors: len(tensors[0])))
-        if isinstance(made := self._made[name, layout], str):
+    def _engine(self, name: str, data: SideBySide) -> Together:
+        if (name, data.layout) not in self._made:
+            self._made[name, data.layout] = self._make(name, data.largest)
+        if isinstance(made := self._made[name, data.layout], str):
             raise Unfit(made)
         return made
 

@@ -17,6 +17,7 @@ class Stack:
     def __init__(self, start: Tensor, rate: float, keep: float) -> None:
         self.start, self.rate, self.keep = start, rate, keep
         self.now = start.clone(memory_format=torch.contiguous_format)
+        self.is_shared = start.stride(0) == 0  # until the first step
 
     def pulled(self, clients: int) -> Tensor:
         now = self.now[:clients]
@@ -33,9 +34,12 @@ class Bias(Stack):
 
 class Dense(Stack):
     def __call__(self, inputs: Tensor) -> Tensor:
+        if self.is_shared:
+            return (self.start[0] @ inputs.flatten(0, 1).T).T.unflatten(0, inputs.shape[:2])
         return product(inputs, self.now[: len(inputs)])
 
     def descend(self, inputs: Tensor, gradient: Tensor) -> None:
+        self.is_shared = False
         self.pulled(len(inputs)).baddbmm_(gradient.mT, inputs, alpha=-self.rate)
 
 

@@ -36,9 +36,8 @@ class StackedLoss:
         labels = lesson.tensors[-1]
         if self.of_classes and outputs.dim() == 3 and labels.dim() == 2:
             # With the classes in the middle, softmax is vectorised along the batch however few they are.
-            return self._mean(
-                self.unreduced(outputs.mT, labels), labels != getattr(self.loss, "ignore_index", -100), lesson
-            )
+            by_row = self.unreduced(outputs.mT, labels)
+            return self._mean(by_row, labels != getattr(self.loss, "ignore_index", -100), lesson)
         if self.of_entries and outputs.shape == labels.shape:
             by_row = self.unreduced(outputs, labels).reshape(*labels.shape[:2], -1).mean(2)
             return self._mean(by_row, torch.ones_like(by_row, dtype=torch.bool), lesson)

@@ -1,6 +1,6 @@
 """The batches of many clients, side by side."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -11,10 +11,19 @@ from torch import Tensor
 from hansa.local.batches import Indices, epoch_orders
 from hansa.local.training import LocalTraining
 
+# From row numbers [clients, width] of the first clients, to their rows [clients, width, ...].
+Gather = Callable[[Indices], Tensor]
+
+_BYTES_WORTH_A_CALL = 8192
+_SHARED_WITH_NUMPY = (torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool)
+
 
 @dataclass(frozen=True)
 class Lesson:
-    """One batch of each client that is still training: tensors [clients, width, ...], short batches padded."""
+    """One batch of each client that is still training: tensors [clients, width, ...], short batches padded.
+
+    The next lesson may overwrite the tensors.
+    """
 
     tensors: list[Tensor]
     sizes: Indices
@@ -34,31 +43,24 @@ class Timetable:
     """Clients come largest first, so those still training at any step are a prefix of them."""
 
     def __init__(
-        self, training: LocalTraining, data: Sequence[Sequence[Tensor]], keys: Indices, device: torch.device
+        self,
+        training: LocalTraining,
+        data: Sequence[Sequence[Tensor]],
+        rows: Indices,
+        keys: Indices,
+        device: torch.device,
     ) -> None:
-        self.rows = [tensors[0].shape[0] for tensors in data]
-        self.width = min(training.batch_size or self.rows[0], self.rows[0])
-        self.steps = np.zeros(len(data), np.int64)
-        self.seen = np.zeros(len(data), np.int64)
-        held: list[Sequence[Tensor]] = []
-        tables, sizes, first, offset = [], [], 0, 0
-        for rows, group in groupby(filter(None, self.rows)):
-            members = slice(first, first := first + len(list(group)))
-            table, batch_sizes = self._batches(training, rows, keys[members])
+        self.width = int(min(training.batch_size or rows[0], rows[0]))
+        self.steps, self.seen = np.zeros_like(rows), np.zeros_like(rows)
+        tables, sizes, stop = [], [], 0
+        for count, group in groupby(rows[rows > 0].tolist()):
+            members = slice(stop, stop := stop + len(list(group)))
+            table, batch_sizes = self._batches(training, count, keys[members])
             self.steps[members], self.seen[members] = len(batch_sizes), batch_sizes.sum()
-            own = data[members]
-            if table[0].size < rows:  # a few steps on many rows: copy only the rows that they use
-                own = [[leaf[used.ravel()] for leaf in tensors] for tensors, used in zip(own, table, strict=True)]
-                table, rows = (
-                    np.broadcast_to(np.arange(table[0].size).reshape(table[0].shape), table.shape),
-                    table[0].size,
-                )
-            tables.append((table + offset + rows * np.arange(len(own))[:, None, None]).reshape(-1, self.width))
-            sizes.append(np.tile(batch_sizes, len(own)))
-            held += own
-            offset += rows * len(own)
-        self._pool = [torch.cat(parts).to(device) for parts in zip(*held, strict=True)]
+            tables.append(table.reshape(-1, self.width))
+            sizes.append(np.tile(batch_sizes, len(table)))
         self._table, self._sizes = np.concatenate(tables), np.concatenate(sizes)
+        self._gathers = [self._gather(parts, rows[:stop], device) for parts in zip(*data[:stop], strict=True)]
 
     def _batches(self, training: LocalTraining, rows: int, keys: Indices) -> tuple[Indices, Indices]:
         """Gives row numbers [clients, steps, width] and sizes [steps]. A short batch repeats its last row."""
@@ -69,10 +71,39 @@ class Timetable:
             sizes.append(np.minimum(order.shape[1] - starts, self.width))
         return np.concatenate(tables, axis=1), np.concatenate(sizes)
 
+    def _gather(self, parts: Sequence[Tensor], rows: Indices, device: torch.device) -> Gather:
+        """Copying all the data once costs less than a call for each batch only if the batches are small."""
+        first = parts[0]
+        bytes_a_batch = first[0].nbytes * rows.sum() / len(self._table)
+        if device.type == "cpu" and first.dtype in _SHARED_WITH_NUMPY and bytes_a_batch >= _BYTES_WORTH_A_CALL:
+            return _from_each(parts, self.width)
+        return _from_pool(parts, rows, device)
+
     def __iter__(self) -> Iterator[Lesson]:
         firsts = self.steps.cumsum() - self.steps
         for step in range(self.steps[0]):
             batches = firsts[self.steps > step] + step
-            indices = torch.from_numpy(self._table[batches].ravel()).to(self._pool[0].device)
-            tensors = [leaf.index_select(0, indices).unflatten(0, (-1, self.width)) for leaf in self._pool]
-            yield Lesson(tensors, self._sizes[batches])
+            yield Lesson([gather(self._table[batches]) for gather in self._gathers], self._sizes[batches])
+
+
+def _from_pool(parts: Sequence[Tensor], rows: Indices, device: torch.device) -> Gather:
+    pool, offsets = torch.cat(list(parts)).to(device), (rows.cumsum() - rows)[:, None]
+
+    def gather(table: Indices) -> Tensor:
+        indices = torch.from_numpy((table + offsets[: len(table)]).ravel()).to(device)
+        return pool.index_select(0, indices).unflatten(0, table.shape)
+
+    return gather
+
+
+def _from_each(parts: Sequence[Tensor], width: int) -> Gather:
+    """A call to NumPy costs a third of one to PyTorch."""
+    batch = torch.empty(len(parts), width, *parts[0].shape[1:], dtype=parts[0].dtype)
+    sources, targets = [np.ascontiguousarray(part.numpy(force=True)) for part in parts], list(batch.numpy())
+
+    def gather(table: Indices) -> Tensor:
+        for source, indices, target in zip(sources, table, targets, strict=False):
+            source.take(indices, 0, target, "clip")  # the default mode would copy through a buffer
+        return batch[: len(table)]
+
+    return gather

@@ -14,9 +14,31 @@ from hansa.core.blocks import Block
 from hansa.data.clients import as_tensors
 from hansa.local import optimizers
 from hansa.local.assignment import Assignment, Outcome, Unfit
+from hansa.local.batches import Indices
 from hansa.local.descent import ELEMENTWISE
 from hansa.local.loop import Loop
 from hansa.local.timetable import Lesson, Timetable
+
+
+class SideBySide:
+    """Each client's data as `(*inputs, labels)` tensors. `layout` is the type of a row, which all must share."""
+
+    def __init__(self, data: Sequence[Any]) -> None:
+        self.tensors: list[Any] = [as_tensors(item) for item in data]
+        try:
+            described = [[(part.dtype, part.shape) for part in parts] for parts in self.tensors]
+        except (TypeError, AttributeError):
+            raise Unfit("the data is not a tuple of tensors or a TensorDataset") from None
+        self.rows: Indices = np.array([parts[0][1][0] for parts in described])
+        distinct = {tuple(parts) for parts in described if parts[0][1][0]}
+        layouts = {tuple((dtype, shape[1:]) for dtype, shape in parts) for parts in distinct}
+        if len(layouts) != 1:
+            raise Unfit("the clients' rows differ in shape or dtype" if layouts else "no client has examples")
+        self.layout = layouts.pop()
+
+    @property
+    def largest(self) -> Sequence[Tensor]:
+        return self.tensors[self.rows.argmax()]
 
 
 class Models(Protocol):
@@ -46,22 +68,22 @@ class Together(ABC):
     @abstractmethod
     def models(self, assignment: Assignment, timetable: Timetable) -> Models: ...
 
-    def __call__(self, assignment: Assignment, data: Sequence[Sequence[Tensor]]) -> Outcome:
-        order = np.argsort([-tensors[0].shape[0] for tensors in data], kind="stable")
+    def __call__(self, assignment: Assignment, data: SideBySide) -> Outcome:
+        order = np.argsort(-data.rows, kind="stable")
         if (order == np.arange(len(order))).all():
-            return self._train(assignment, data)
-        outcome = self._train(assignment.take(order.tolist()), [data[position] for position in order])
-        return outcome.take(order.argsort().tolist())
+            return self._train(assignment, data.tensors, data.rows)
+        tensors = [data.tensors[position] for position in order]
+        return self._train(assignment.take(order.tolist()), tensors, data.rows[order]).take(order.argsort().tolist())
 
-    def _train(self, assignment: Assignment, data: Sequence[Sequence[Tensor]]) -> Outcome:
-        timetable = Timetable(self.training, data, assignment.keys, self.device)
+    def _train(self, assignment: Assignment, data: Sequence[Sequence[Tensor]], rows: Indices) -> Outcome:
+        timetable = Timetable(self.training, data, rows, assignment.keys, self.device)
         models = self.models(assignment, timetable)
         loss = torch.zeros(len(data), device=self.device)
         for lesson in timetable:
-            loss[: len(lesson.sizes)] += models.learn(lesson) * torch.from_numpy(lesson.sizes).to(self.device)
-        counts = np.stack([timetable.rows, timetable.steps, timetable.seen]).astype(np.float32)
+            loss[: len(lesson.sizes)].addcmul_(models.learn(lesson), torch.from_numpy(lesson.sizes).to(loss))
+        counts = np.stack([rows, timetable.steps, np.maximum(timetable.seen, 1)]).astype(np.float32)
         examples, steps, seen = torch.from_numpy(counts).to(self.device)
-        return Outcome(models.changes(), examples, steps, loss / seen.clamp(min=1))
+        return Outcome(models.changes(), examples, steps, loss / seen)
 
 
 @contextmanager
@@ -71,17 +93,3 @@ def drawing_nothing(what: str) -> Iterator[None]:
     yield
     if randomness.global_states() != before:
         raise Unfit(f"{what} draws random numbers")
-
-
-Layout = tuple[tuple[torch.dtype, torch.Size], ...]
-
-
-def side_by_side(data: Sequence[Any]) -> tuple[list[Sequence[Tensor]], Layout]:
-    """Views each client's data as `(*inputs, labels)` tensors, and gives the type of a row, which must be common."""
-    tensors: list[Any] = [as_tensors(item) for item in data]
-    if not all(isinstance(parts, tuple | list) and all(isinstance(p, Tensor) for p in parts) for parts in tensors):
-        raise Unfit("the data is not a tuple of tensors or a TensorDataset")
-    layouts = {tuple((part.dtype, part.shape[1:]) for part in parts) for parts in tensors if parts[0].shape[0]}
-    if len(layouts) > 1:
-        raise Unfit("the clients' rows differ in shape or dtype")
-    return tensors, next(iter(layouts), ())

@@ -69,10 +69,13 @@ class Population:
         return (clients[start : start + size] for start in range(0, len(clients), size))
 
     def _group(self, host: Host, clients: Sequence[int], held: Sequence[PerClient | None]) -> Group:
-        data = []
-        for client in clients if any(values is None for values in held) else ():
-            with host.acting_for(client):
-                data.append(self[client])
+        data: list[Any] = []
+        try:
+            if any(values is None for values in held):
+                data.extend(self[client] for client in clients)
+        except Exception:
+            with host.acting_for(clients[len(data)]):
+                raise
         return clients, [data if values is None else [values[client] for client in clients] for values in held]
 
 

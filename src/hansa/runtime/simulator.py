@@ -23,6 +23,7 @@ from hansa.runtime.workers import Workers, can_fork
 ENGINES = ("auto", "loop", "stacked", "vmap")
 _WORTH_A_WORKER = 50_000_000  # multiply-adds: a few milliseconds, which is what reaching a worker costs
 _CLIENTS_A_WORKER = 4
+_SMALL_BYTES = 4 * 2**20  # up to here, one thread does the server's steps in a few milliseconds
 
 
 class Simulator(Runtime):
@@ -54,7 +55,7 @@ class Simulator(Runtime):
             raise InputError(f"a cohort of {cohort} cannot be drawn from {len(clients)} clients")
         self.cohort, self.engine, self.workers, self.dropout = cohort or len(clients), engine, workers, dropout
         self.device = _usable(device)
-        self._depth = 0
+        self._depth = self._threads = 0
         self._hosts: dict[Exchange, Host] = {}
         self._pools: dict[Exchange, Workers] = {}
 
@@ -78,18 +79,25 @@ class Simulator(Runtime):
     def run(
         self, exchange: Exchange, message: Sequence[Any], clients: Sequence[int], held: Sequence[PerClient | None]
     ) -> Reply:
-        with self:
-            if len(shares := self._shares(exchange, clients)) == 1:
-                host = self._hosts.setdefault(exchange, self._new_host())
-                return self._population.serve(exchange, host, Request(message, clients, held))
-            requests = [
-                Request(message, share, [None if h is None else h.only(share) for h in held]) for share in shares
-            ]
-            try:
-                return exchange.merge(self._pool(exchange, len(shares)).map(requests))
-            except BaseException:
-                self._close()  # the other workers are in the middle of a request
-                raise
+        self._restore_threads()
+        if len(shares := self._shares(exchange, clients)) == 1:
+            host = self._hosts.setdefault(exchange, self._new_host())
+            return self._population.serve(exchange, host, Request(message, clients, held))
+        if exchange.footprint < _SMALL_BYTES:
+            # After each of the server's steps, idle OpenMP threads would spin for milliseconds on the workers' cores.
+            self._threads = torch.get_num_threads()
+            torch.set_num_threads(1)
+        requests = [Request(message, share, [None if h is None else h.only(share) for h in held]) for share in shares]
+        try:
+            return exchange.merge(self._pool(exchange, len(shares)).map(requests))
+        except BaseException:
+            self._close()  # the other workers are in the middle of a request
+            raise
+
+    def _restore_threads(self) -> None:
+        if self._threads:
+            torch.set_num_threads(self._threads)
+        self._threads = 0
 
     def _new_host(self) -> Host:
         return Host(self.device, self.engine, self._population.names)
@@ -121,6 +129,7 @@ class Simulator(Runtime):
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._restore_threads()
         self._depth -= 1
         if not self._depth:
             self._close()
@@ -151,6 +160,13 @@ class _Sample(Cohort):
         reply = self.simulator.run(exchange, message, present, held) if present else Reply([])
         reply.absent |= dict.fromkeys(self.failing.intersection(clients), "dropped out")
         return reply
+
+    def __enter__(self) -> _Sample:
+        self.simulator.__enter__()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.simulator.__exit__()
 
 
 def _worthwhile(clients: int, cost: int) -> int:

@@ -6,13 +6,15 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import cloudpickle
 import torch
 
-from hansa.errors import ClientError, HansaError
+from hansa.errors import ClientError, DefinitionError, HansaError, InputError
+from hansa.runtime.pipes import Pipe, shared_memory
 
 
 class WorkerTraceback(Exception):
@@ -25,19 +27,19 @@ def can_fork() -> bool:
 
 
 class Workers:
-    """Pickles cross only between this process and its own children."""
-
     def __init__(self, count: int, serve: Callable[[Any], Any]) -> None:
-        context: Any = multiprocessing.get_context("fork" if can_fork() else "spawn")
-        self.pipes: list[Connection] = []
+        forks = can_fork()
+        context: Any = multiprocessing.get_context("fork" if forks else "spawn")
+        task = serve if forks else cloudpickle.dumps(serve)
+        self.pipes: list[Pipe] = []
         self.processes: list[multiprocessing.Process] = []
-        task = serve if can_fork() else cloudpickle.dumps(serve)
         for _ in range(count):
-            ours, theirs = context.Pipe()
-            self.pipes.append(ours)
+            (ours, theirs), memory = context.Pipe(), shared_memory() if forks else None
+            self.pipes.append(Pipe(ours, memory))
             # Not a daemon, as a client's DataLoader may start processes of its own.
-            self.processes.append(context.Process(target=_work, args=(theirs, task, ours if can_fork() else None)))
-            self.processes[-1].start()
+            process = context.Process(target=_work, args=(Pipe(theirs, memory), task, ours if forks else None))
+            process.start()
+            self.processes.append(process)
             theirs.close()
 
     def map(self, requests: Sequence[Any]) -> list[Any]:
@@ -46,9 +48,9 @@ class Workers:
         replies: dict[Any, Any] = {}
         try:
             for pipe, request in zip(pipes, requests, strict=True):
-                pipe.send_bytes(pickle.dumps(request, pickle.HIGHEST_PROTOCOL))
+                pipe.send(request)
             while waiting := [pipe for pipe in pipes if pipe not in replies]:
-                replies |= {pipe: _received(pipe) for pipe in wait(waiting)}
+                replies |= {pipe: _reply(pipe) for pipe in wait(waiting)}  # type: ignore[type-var]
         except (EOFError, ConnectionError):
             raise HansaError(
                 "a worker process died, perhaps for want of memory; `workers=1` runs the clients in this process"
@@ -59,33 +61,31 @@ class Workers:
         for process, pipe in zip(self.processes, self.pipes, strict=True):
             process.kill()
             process.join()
-            pipe.close()
+            pipe.connection.close()
 
 
-def _received(pipe: Any) -> Any:
-    reply, failure = pickle.loads(pipe.recv_bytes())
+def _reply(pipe: Pipe) -> Any:
+    reply, failure = pipe.receive()
     if failure:
         kind, message, trace = failure
         raise kind(message) from WorkerTraceback(f"\n{trace}")
     return reply
 
 
-def _work(pipe: Connection, task: Any, inherited: Connection | None) -> None:
+def _work(pipe: Pipe, task: Any, inherited: Connection | None) -> None:
     if inherited:
         inherited.close()  # or the pipe would stay open when the parent is killed
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     torch.set_num_threads(1)
     serve = pickle.loads(task) if isinstance(task, bytes) else task
-    try:
+    with suppress(EOFError, ConnectionError):
         while True:
-            pipe.send_bytes(_answer(serve, pipe.recv_bytes()))
-    except (EOFError, ConnectionError):
-        return
+            _answer(pipe, serve, pipe.receive())
 
 
-def _answer(serve: Callable[[Any], Any], request: bytes) -> bytes:
+def _answer(pipe: Pipe, serve: Callable[[Any], Any], request: Any) -> None:
     try:
-        return pickle.dumps((serve(pickle.loads(request)), None), pickle.HIGHEST_PROTOCOL)
+        pipe.send((serve(request), None))
     except Exception as error:
-        kind = type(error) if isinstance(error, HansaError) else ClientError
-        return pickle.dumps((None, (kind, str(error), traceback.format_exc())))
+        kind = type(error) if isinstance(error, InputError | DefinitionError) else ClientError
+        pipe.send((None, (kind, str(error), traceback.format_exc())))
