@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -50,39 +53,63 @@ class Block:
             total.view(-1).addmv_(self._rows().T, factors.to(total.dtype))
 
 
-class Product(Block):
-    """A matrix for each client, kept as `left.mT @ right`: [clients, rank, rows] and [clients, rank, columns].
+class Term(NamedTuple):
+    """`coefficient * left.mT @ right`, from [clients, rank, rows] and [clients, rank, columns]."""
 
-    A linear layer's update has this form, with one rank for each example seen. The whole chunk's sum is then a single
-    matrix product, and no client's matrix is ever written out unless something asks for it.
+    coefficient: float
+    left: Tensor
+    right: Tensor
+
+
+class Product(Block):
+    """A matrix for each client, kept as a sum of terms. All but the first term may leave out the last clients.
+
+    A linear layer's update has this form, with a term for each step and a rank for each example. The whole chunk's sum
+    is then one matrix product a term, and no client's matrix is ever written out unless something asks for it.
     """
 
-    def __init__(self, left: Tensor, right: Tensor) -> None:
-        self.left, self.right = left, right
+    def __init__(self, terms: Sequence[Term]) -> None:
+        self.terms = terms
+
+    @cached_property
+    def _joined(self) -> Term:
+        def joined(parts: list[Tensor]) -> Tensor:
+            missing = [len(parts[0]) - len(part) for part in parts]
+            return torch.cat([F.pad(p, (0, 0, 0, 0, 0, n)) if n else p for p, n in zip(parts, missing, strict=True)], 1)
+
+        return Term(1.0, joined([t.left * t.coefficient for t in self.terms]), joined([t.right for t in self.terms]))
 
     @cached_property
     def dense(self) -> Tensor:  # type: ignore[override]
-        return self.left.mT @ self.right
+        return self._joined.left.mT @ self._joined.right
 
     @property
     def _written_out(self) -> bool:
         return "dense" in vars(self)
 
     def take(self, positions: list[int]) -> Block:
-        return super().take(positions) if self._written_out else Product(self.left[positions], self.right[positions])
+        if self._written_out:
+            return super().take(positions)
+        return Product([Term(1.0, self._joined.left[positions], self._joined.right[positions])])
 
     def checksum(self) -> Tensor:
-        # The product of the norms bounds every entry.
-        return Block(self.left).norms(2) * Block(self.right).norms(2)
+        # The products of the norms bound every entry.
+        bound = self.terms[0].left.new_zeros(len(self.terms[0].left))
+        for coefficient, left, right in self.terms:
+            norms = (torch.linalg.vector_norm(factor, dim=(1, 2)) for factor in (left, right))
+            bound[: len(left)].addcmul_(*norms, value=abs(coefficient))
+        return bound
 
     def norms(self, order: float) -> Tensor:
         if order != 2 or self._written_out:
             return super().norms(order)
-        return (self.left @ self.left.mT).mul_(self.right @ self.right.mT).sum((1, 2)).clamp_(min=0).sqrt_()
+        _, left, right = self._joined
+        return (left @ left.mT).mul_(right @ right.mT).sum((1, 2)).clamp_(min=0).sqrt_()
 
     def add_to(self, total: Tensor, factors: Tensor | None) -> None:
         if self._written_out:
-            super().add_to(total, factors)
-        else:
-            left = self.left if factors is None else self.left * factors.to(total.dtype)[:, None, None]
-            total.addmm_(left.flatten(0, 1).T, self.right.flatten(0, 1))
+            return super().add_to(total, factors)
+        for coefficient, left, right in self.terms:
+            weighted = left if factors is None else left * factors[: len(left), None, None].to(total.dtype)
+            total.addmm_(weighted.flatten(0, 1).T, right.flatten(0, 1), alpha=coefficient)
+        return None

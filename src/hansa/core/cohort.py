@@ -10,8 +10,8 @@ from typing import Any, Self
 from hansa.core.exchange import Exchange, Reply
 from hansa.core.steps import Host
 
-# A chunk's largest values should together stay in the processor's last cache.
-CHUNK_BYTES = 24 * 2**20
+# Larger chunks need fewer calls, but what they go through repeatedly should stay in the processor's last cache.
+CHUNK_BYTES = 48 * 2**20
 MOST_IN_CHUNK = 128
 
 

@@ -14,7 +14,7 @@ from hansa.core import types
 from hansa.core.columns import Column, Listed, Same, to_device
 from hansa.core.conform import conform
 from hansa.core.graph import Guard, Node
-from hansa.core.steps import Chunk, Host
+from hansa.core.steps import Chunk, Host, Step
 from hansa.core.types import OpaqueType
 from hansa.randomness import CPU
 
@@ -45,6 +45,10 @@ class Exchange:
     def footprint(self) -> int:
         """The bytes of a client's largest value, from which a runtime sizes its chunks."""
         return max((types.nbytes(node.member) or 0 for node in self.reads + self.work), default=0)
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        return [node.op for node in self.work if isinstance(node.op, Step)]
 
     def serve(self, host: Host, message: Sequence[Any], groups: Iterable[Group]) -> Reply:
         """Runs the clients' side, one group at a time, and accumulates as it goes."""

@@ -72,6 +72,10 @@ class Step(ABC):
         """Estimates one client's multiply-adds. Only a step that is safe to move to another process states them."""
         return 0
 
+    def scratch(self, examples: int) -> int:
+        """Estimates the bytes that one client needs besides its result, and goes through again and again."""
+        return 0
+
     def many(self, chunk: Chunk, *columns: Column) -> Column:
         return Listed(chunk.for_each(self, *columns))
 

@@ -1,7 +1,7 @@
 """The clients' side of a round, as the author of an algorithm sees it while the round is traced."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, TypeAlias
 
@@ -62,14 +62,15 @@ class Client:
         options = {"correction": correction, "optimizer_state": optimizer_state}
         given = {name: option for name, option in options.items() if option is not None}
         if not given and not isinstance(self.training, LocalTraining):
-            return self._run(partial(ByHand, train=self.training), weights)
+            return self._run(partial(ByHand, train=self.training), weights, None)
         if self.settings.schedule:
             given["factor"] = self.factor
-        return self._run(partial(Chooser, training=self.settings), weights, self.settings.rows_visited, **given)
+        return self._run(partial(Chooser, training=self.settings), weights, self.settings, **given)
 
     def gradient(self, weights: Value) -> Trained:
         """Gives, as the update, the gradient of the mean loss over all of a client's rows."""
-        return self._run(partial(Gradient, training=self.settings), weights, lambda examples: examples)
+        once = replace(self.settings, epochs=1, steps=None)
+        return self._run(partial(Gradient, training=once), weights, once)
 
     def weight(self, trained: Trained) -> Value:
         """Gives each client's weight in a mean."""
@@ -90,10 +91,10 @@ class Client:
         self,
         make_engine: Callable[[Network, Host], Engine],
         weights: Value,
-        rows_visited: Callable[[int], int] = lambda examples: 0,
+        training: LocalTraining | None,
         **options: Value,
     ) -> Trained:
-        step = Train(self.network, make_engine, tuple(options), rows_visited)
+        step = Train(self.network, make_engine, training, tuple(options))
         weights = accepted(AtClients(self.network.weights), weights, "the weights to train")
         given = {"weights": weights, "buffers": self.buffers, "personal": self.personal, "data": self.data}
         result = apply(step, [zip_at(given | {"key": key(CLIENTS)} | options, CLIENTS)], step.returns)

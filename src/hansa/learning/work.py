@@ -71,8 +71,6 @@ def _inverse(number: Tensor) -> Tensor:
 
 
 def _sgd_rate(client: Client) -> float:
-    parameters = optimizers.as_parameters(client.network.weights)
-    trial = optimizers.build(client.settings.optimizer, parameters.values())
-    if (rate := optimizers.sgd_rate(trial, len(parameters), weight_decay=True)) is None:
+    if (rate := optimizers.rate_on(client.settings.optimizer, client.network.weights, weight_decay=True)) is None:
         raise InputError("SCAFFOLD reads gradients off the update, so clients need SGD with one rate and no momentum")
     return rate

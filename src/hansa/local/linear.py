@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hansa.core.blocks import Block, Product
+from hansa.core.blocks import Block, Product, Term
 
 
 def product(inputs: Tensor, weight: Tensor) -> Tensor:
@@ -44,37 +44,32 @@ class Dense(Stack):
 
 
 class Factored:
-    """Shared weights, and each client's change as `left.mT @ right`: its output gradients and inputs so far.
+    """Shared weights, and each client's change as a term for each step so far: its output gradients and its inputs.
 
     All clients then share one large matrix product, and no client's own matrix is ever written.
     """
 
-    def __init__(self, start: Tensor, clients: int, rows: int, rate: float, keep: float) -> None:
+    def __init__(self, start: Tensor, rate: float, keep: float) -> None:
         self.start, self.rate, self.keep = start, rate, keep
-        self.left, self.right = (start.new_empty(clients, rows, size) for size in start.shape)
-        self.filled = 0
+        self.terms: list[Term] = []
 
     @staticmethod
-    def pays(shape: torch.Size, rows: int) -> bool:
-        """The corrections grow with the rows seen, while a dense copy costs the same at every step."""
-        return rows * sum(shape) <= 0.6 * shape.numel()
+    def pays(shape: torch.Size, steps: int, width: int) -> bool:
+        """Each step corrects for all the earlier ones, while a dense copy costs the same at every step."""
+        return steps <= 8 and steps * width * sum(shape) <= 0.6 * shape.numel()
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        outputs = inputs @ self.start.T
-        if not self.filled:
-            return outputs
-        left, right = (factor[: len(inputs), : self.filled] for factor in (self.left, self.right))
-        return torch.baddbmm(outputs, inputs @ right.mT, left, alpha=-1)
+        outputs, clients = inputs @ self.start.T, len(inputs)
+        for coefficient, left, right in self.terms:
+            outputs.baddbmm_(inputs @ right[:clients].mT, left[:clients], alpha=-coefficient)
+        return outputs
 
     def descend(self, inputs: Tensor, gradient: Tensor) -> None:
-        clients, new = len(inputs), slice(self.filled, self.filled + inputs.shape[1])
         if self.keep != 1:
-            self.left[:clients, : self.filled] *= self.keep
-        torch.mul(gradient, self.rate, out=self.left[:clients, new])
-        self.right[:clients, new] = inputs
-        if clients < len(self.left):
-            self.left[clients:, new] = self.right[clients:, new] = 0
-        self.filled = new.stop
+            for term in self.terms:
+                term.left[: len(inputs)] *= self.keep
+            gradient = gradient.clone()  # autograd may have given another layer the same tensor
+        self.terms.append(Term(self.rate, gradient, inputs))
 
     def change(self) -> Block:
-        return Product(self.left, self.right)
+        return Product(self.terms)

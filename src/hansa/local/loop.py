@@ -6,7 +6,7 @@ import copy
 import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -143,9 +143,6 @@ class Loop(Sequential):
 
 class Gradient(Loop):
     """Gives the gradient of the mean loss over all of a client's rows as its change, and takes no step."""
-
-    def __init__(self, network: Network, host: Host, training: LocalTraining) -> None:
-        super().__init__(network, host, replace(training, epochs=1, steps=None))
 
     def _train(self, assignment: Assignment, position: int) -> Visit:
         parameters = self.begin(assignment, position)

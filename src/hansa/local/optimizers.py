@@ -47,6 +47,11 @@ def sgd_rate(optimizer: Optimizer, parameters: int, *, weight_decay: bool = Fals
     return rates.pop() if len(rates) == 1 and sum(len(group["params"]) for group in groups) == parameters else None
 
 
+def rate_on(make: MakeOptimizer, weights: Weights, *, weight_decay: bool = False) -> float | None:
+    """Gives `sgd_rate` for the optimizer that a factory would make."""
+    return sgd_rate(make([Parameter(weight) for weight in weights.values()]), len(weights), weight_decay=weight_decay)
+
+
 def has_hooks(optimizer: Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 

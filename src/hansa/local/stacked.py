@@ -95,17 +95,14 @@ class _InPlace(_Layers):
 
     def __init__(self, engine: Stacked, assignment: Assignment, timetable: Timetable, rate: float) -> None:
         super().__init__(engine, assignment)
-        keep, rows = 1 - rate * engine.training.proximal, int(timetable.steps[0]) * timetable.width
+        keep, steps = 1 - rate * engine.training.proximal, int(timetable.steps[0])
         self.weights: dict[str, Dense | Factored] = {}
         self.biases: dict[str, Bias] = {}
         for layer in engine.graph.layers:
             weight, bias = engine.names(layer)
-            if (
-                weight in assignment.shared
-                and layer in engine.graph.flat_layers
-                and Factored.pays(assignment.shape(weight), rows)
-            ):
-                self.weights[weight] = Factored(assignment.shared[weight], len(assignment.chunk), rows, rate, keep)
+            can_factor = weight in assignment.shared and layer in engine.graph.flat_layers
+            if can_factor and Factored.pays(assignment.shape(weight), steps, timetable.width):
+                self.weights[weight] = Factored(assignment.shared[weight], rate, keep)
             else:
                 self.weights[weight] = Dense(assignment.stacked_start(weight), rate, keep)
             if bias:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,11 +12,14 @@ from hansa.core.columns import Column, Listed, Same, Stacked, Zipped
 from hansa.core.operators import COUNTS, FLOAT
 from hansa.core.steps import Chunk, Host, Step
 from hansa.core.types import StructType
+from hansa.local import optimizers
 from hansa.local.assignment import Assignment, Engine
 from hansa.local.network import Network
 from hansa.local.optimizers import Weights
+from hansa.local.training import LocalTraining
 
 _PARTS = ("weights", "buffers", "personal")
+_ROWS_IN_FACTORS = 128
 
 
 class ModelStep(Step):
@@ -39,11 +43,22 @@ class Train(ModelStep):
 
     network: Network
     make_engine: Callable[[Network, Host], Engine]
+    training: LocalTraining | None  # None for a user's own function, of which nothing is known
     options: tuple[str, ...] = ()
-    rows_visited: Callable[[int], int] = lambda examples: 0
 
     def cost(self, examples: int) -> int:
-        return 3 * self.network.size * self.rows_visited(examples)
+        return 3 * self.network.size * self.training.rows_visited(examples) if self.training else 0
+
+    def scratch(self, examples: int) -> int:
+        """Weights, gradients and moments, unless a few steps of plain SGD can be kept in factors."""
+        if not self.training:
+            return 0
+        is_brief = self.training.rows_visited(examples) <= _ROWS_IN_FACTORS and "correction" not in self.options
+        return 0 if is_brief and self._is_plain_sgd else 3 * 4 * self.network.size
+
+    @cached_property
+    def _is_plain_sgd(self) -> bool:
+        return bool(self.training and optimizers.rate_on(self.training.optimizer, self.network.weights))
 
     @property
     def returns(self) -> StructType:

@@ -20,10 +20,7 @@ _SHARED_WITH_NUMPY = (torch.float32, torch.float64, torch.int64, torch.int32, to
 
 @dataclass(frozen=True)
 class Lesson:
-    """One batch of each client that is still training: tensors [clients, width, ...], short batches padded.
-
-    The next lesson may overwrite the tensors.
-    """
+    """One batch of each client that is still training: tensors [clients, width, ...], short batches padded."""
 
     tensors: list[Tensor]
     sizes: Indices
@@ -76,7 +73,7 @@ class Timetable:
         first = parts[0]
         bytes_a_batch = first[0].nbytes * rows.sum() / len(self._table)
         if device.type == "cpu" and first.dtype in _SHARED_WITH_NUMPY and bytes_a_batch >= _BYTES_WORTH_A_CALL:
-            return _from_each(parts, self.width)
+            return _from_each(parts)
         return _from_pool(parts, rows, device)
 
     def __iter__(self) -> Iterator[Lesson]:
@@ -96,14 +93,14 @@ def _from_pool(parts: Sequence[Tensor], rows: Indices, device: torch.device) -> 
     return gather
 
 
-def _from_each(parts: Sequence[Tensor], width: int) -> Gather:
+def _from_each(parts: Sequence[Tensor]) -> Gather:
     """A call to NumPy costs a third of one to PyTorch."""
-    batch = torch.empty(len(parts), width, *parts[0].shape[1:], dtype=parts[0].dtype)
-    sources, targets = [np.ascontiguousarray(part.numpy(force=True)) for part in parts], list(batch.numpy())
+    sources = [np.ascontiguousarray(part.numpy(force=True)) for part in parts]
 
     def gather(table: Indices) -> Tensor:
-        for source, indices, target in zip(sources, table, targets, strict=False):
+        batch = torch.empty(*table.shape, *parts[0].shape[1:], dtype=parts[0].dtype)
+        for source, indices, target in zip(sources, table, batch.numpy(), strict=False):
             source.take(indices, 0, target, "clip")  # the default mode would copy through a buffer
-        return batch[: len(table)]
+        return batch
 
     return gather

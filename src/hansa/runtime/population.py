@@ -1,5 +1,6 @@
 """Simulated clients' data, served a chunk at a time."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from hansa.data.clients import count_bytes, count_examples
 from hansa.errors import InputError
 
 _DATA_BYTES = 256 * 2**20  # an engine may copy a chunk's data
-_ACCELERATOR_CHUNK_BYTES, _MOST_ON_ACCELERATOR = 2**30, 1024
+_ON_ACCELERATOR = 2**30, 1024  # bytes and clients in a chunk
 
 
 @dataclass(frozen=True)
@@ -56,17 +57,16 @@ class Population:
         return exchange.serve(host, request.message, groups)
 
     def _chunks(self, exchange: Exchange, host: Host, clients: Sequence[int]) -> Iterator[Sequence[int]]:
-        room, most = (
-            (CHUNK_BYTES, MOST_IN_CHUNK)
-            if host.device.type == "cpu"
-            else (_ACCELERATOR_CHUNK_BYTES, _MOST_ON_ACCELERATOR)
-        )
-        largest = max(self.size(client)[1] for client in clients)
-        size = min(most, room // max(exchange.footprint, 1), max(_DATA_BYTES, room) // max(largest, 1))
-        if not self.chunk:  # even chunks, as a short last one would cost as many calls as a full one
-            size = -(-len(clients) // -(-len(clients) // max(size, 1)))
-        size = self.chunk or size
+        size = self.chunk or self._chunk_size(exchange, host, clients)
         return (clients[start : start + size] for start in range(0, len(clients), size))
+
+    def _chunk_size(self, exchange: Exchange, host: Host, clients: Sequence[int]) -> int:
+        room, most = (CHUNK_BYTES, MOST_IN_CHUNK) if host.device.type == "cpu" else _ON_ACCELERATOR
+        examples, data_bytes = map(max, zip(*map(self.size, clients), strict=True))
+        each = exchange.footprint + sum(step.scratch(examples) for step in exchange.steps)
+        fitting = min(most, room // max(each, 1), max(_DATA_BYTES, room) // max(data_bytes, 1))
+        # Even chunks, as a short last one would need as many calls as a full one.
+        return math.ceil(len(clients) / math.ceil(len(clients) / max(fitting, 1)))
 
     def _group(self, host: Host, clients: Sequence[int], held: Sequence[PerClient | None]) -> Group:
         data: list[Any] = []

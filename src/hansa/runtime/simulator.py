@@ -15,7 +15,7 @@ import torch
 from hansa import randomness
 from hansa.core.cohort import Cohort, PerClient, Runtime
 from hansa.core.exchange import Exchange, Reply
-from hansa.core.steps import Host, Step
+from hansa.core.steps import Host
 from hansa.errors import InputError, require_between, require_count
 from hansa.runtime.population import Population, Request
 from hansa.runtime.workers import Workers, can_fork
@@ -104,7 +104,7 @@ class Simulator(Runtime):
 
     def _shares(self, exchange: Exchange, clients: Sequence[int]) -> list[Sequence[int]]:
         """Cuts the clients into runs of about equal work, by a rule that gives the same sums every time."""
-        steps = [node.op for node in exchange.work if isinstance(node.op, Step) and node.op.cost(1)]
+        steps = [step for step in exchange.steps if step.cost(1)]
         if self.workers is None and not (steps and self.device.type == "cpu" and can_fork()):
             return [clients]
         examples = np.array([self._population.size(client)[0] for client in clients])

@@ -1,7 +1,9 @@
 """Worker processes on this machine. Each serves its share of a cohort, and returns one accumulator."""
 
+import ctypes
 import multiprocessing
 import pickle
+import platform
 import signal
 import sys
 import traceback
@@ -15,6 +17,8 @@ import torch
 
 from hansa.errors import ClientError, DefinitionError, HansaError, InputError
 from hansa.runtime.pipes import Pipe, shared_memory
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class WorkerTraceback(Exception):
@@ -77,10 +81,19 @@ def _work(pipe: Pipe, task: Any, inherited: Connection | None) -> None:
         inherited.close()  # or the pipe would stay open when the parent is killed
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     torch.set_num_threads(1)
+    _keep_freed_memory()
     serve = pickle.loads(task) if isinstance(task, bytes) else task
     with suppress(EOFError, ConnectionError):
         while True:
             _answer(pipe, serve, pipe.receive())
+
+
+def _keep_freed_memory() -> None:
+    """glibc would hand each chunk's memory back to the kernel, and fault it in again for the next."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
 
 
 def _answer(pipe: Pipe, serve: Callable[[Any], Any], request: Any) -> None:
