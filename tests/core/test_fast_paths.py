@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from hansa import as_type, tree
-from hansa.core.blocks import Product
+from hansa.core.blocks import Product, Term
 from hansa.core.columns import Listed, Same, Scaled, Stacked, Zipped
 from hansa.core.reducers import Sum
 from hansa.core.steps import Binary, Chunk, Function, Host, IsFinite, Norm, Pack, Pick, Scale
@@ -22,11 +22,13 @@ def column_and_values(form, spoiled):
     """Makes a column, and the same values by plain arithmetic. Client 1, whose factor is zero, may hold NaN."""
     generator = torch.Generator().manual_seed(0)
     left, right, numbers = (torch.randn(shape, generator=generator) for shape in [(4, 5, 3), (4, 5, 2), (4,)])
+    left[3, 2:] = 0  # the last client has no part in the second term
     if spoiled:
         left[1, 0, 0] = math.nan
     matrices = torch.einsum("cri,crj->cij", left, right)
     values = [{"matrix": matrix, "number": number} for matrix, number in zip(matrices, numbers, strict=True)]
-    product = Stacked({"matrix": Product(left, right), "number": numbers}, 4)
+    terms = [Term(1.0, left[:, :2], right[:, :2]), Term(0.5, 2 * left[:3, 2:], right[:3, 2:])]
+    product = Stacked({"matrix": Product(terms), "number": numbers}, 4)
     scaled = [times(value, factor) for value, factor in zip(values, FACTORS, strict=True)]
     return {
         "listed": (Listed(values), values),
