@@ -1,0 +1,205 @@
+"""Makes, renews and revokes identities.
+
+The careful way moves no secret: a party calls `make_request`, the authority signs it, and the party calls `install`.
+The quick way, `provision`, takes the same steps for all parties inside one folder.
+
+Whoever holds the authority's folder can invent sites, and so defeat secure aggregation. The hub never reads it: keep
+it off the hub's machine.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+from cryptography import x509
+from msgspec.structs import replace
+
+from hansa.errors import InputError
+from hansa.files import PathLike
+from hansa.wire import certificates
+from hansa.wire import identity_files as files
+from hansa.wire.certificates import AUTHORITY, HUB, PublicKey, site_name
+from hansa.wire.identity_files import Answer, Entry, Request, Roster
+
+DAYS, AUTHORITY_DAYS = 730, 7300
+
+
+class Authority:
+    """The federation's root of trust. After each change, the hub needs the new `roster()`."""
+
+    def __init__(self, folder: PathLike) -> None:
+        self.folder = Path(folder)
+        if (self.folder / files.REQUEST).exists() or not (self.folder / files.ROSTER).exists():
+            raise InputError(f"{self.folder} does not hold a federation's authority")
+        self._key = files.read_key(self.folder / files.KEY)
+        self._root = files.read_certificate(self.folder / files.ROOT)
+        self.federation = certificates.fingerprint(self._root)
+
+    @classmethod
+    def create(cls, folder: PathLike) -> Self:
+        files.require_unused(folder := Path(folder))
+        files.write_key(folder / files.KEY, key := certificates.new_key())
+        files.write_certificate(folder / files.ROOT, root := certificates.new_root(key, AUTHORITY_DAYS))
+        files.write_document(folder / files.ROSTER, Roster(certificates.fingerprint(root), edition=0, entries=()))
+        return cls(folder)
+
+    def roster(self) -> Roster:
+        return files.read_document(self.folder / files.ROSTER, Roster)
+
+    def sign(
+        self, request: Request, *, hosts: str | Sequence[str] = (), days: float = DAYS, new_key: bool = False
+    ) -> Answer:
+        """Adds a site, or with `hosts` the hub. With `new_key`, a member gets a second key and keeps its first."""
+        name, key = _applicant(request)
+        if name != HUB and hosts:
+            raise InputError(f"the request is from the site {name!r}, and only the hub has hosts")
+        if not new_key:
+            self.require_vacant(name)
+        elif not self._entries_of(name):
+            raise InputError(self._no_member(name))
+        return self._issue(name, key, hosts, days)
+
+    def renew(self, name: str, *, hosts: str | Sequence[str] = (), days: float = DAYS) -> Answer:
+        """Certifies a member's key again. The old certificate lasts until it expires, so that nobody is cut off."""
+        if not (entries := self._entries_of(name := _member_name(name))):
+            raise InputError(self._no_member(name))
+        if name != HUB and hosts:
+            raise InputError(f"{name!r} is a site, and only the hub has hosts")
+        latest = certificates.parse(entries[-1].certificate)
+        return self._issue(name, certificates.key_in(latest), hosts or certificates.hosts_in(latest), days)
+
+    def revoke(self, name: str) -> None:
+        """Ends every certificate that a site has. Its name is then free for a new key."""
+        if name == HUB:
+            raise InputError("sites do not read the roster, so the hub cannot be revoked; make a new federation")
+        if not (ended := self._entries_of(name := site_name(name))):
+            raise InputError(self._no_member(name))
+        self._record([replace(entry, revoked=True) if entry in ended else entry for entry in self.roster().entries])
+
+    def require_vacant(self, name: str) -> None:
+        for entry in self.roster().entries:
+            if not entry.revoked and entry.name.casefold() == name.casefold():
+                raise InputError(f"{entry.name!r} is already a member; renew it, or revoke it first")
+
+    def _issue(self, name: str, key: PublicKey, hosts: str | Sequence[str], days: float) -> Answer:
+        certificates.require_current(self._root)
+        addresses = certificates.addresses(hosts) if name == HUB else None
+        issued = certificates.der(certificates.issue(self._root, self._key, name, key, addresses, days))
+        self._record([*self.roster().entries, Entry(name, issued)])
+        return Answer(issued, certificates.der(self._root), self.roster() if name == HUB else None)
+
+    def _record(self, entries: Sequence[Entry]) -> None:
+        roster = Roster(self.federation, self.roster().edition + 1, tuple(entries))
+        files.write_document(self.folder / files.ROSTER, roster, overwrite=True)
+
+    def _entries_of(self, name: str) -> list[Entry]:
+        return [entry for entry in self.roster().entries if entry.name == name and not entry.revoked]
+
+    def _no_member(self, name: str) -> str:
+        members = sorted({entry.name for entry in self.roster().entries if not entry.revoked})
+        return f"{name!r} is not a member; the members are {', '.join(members) or 'none'}"
+
+
+def make_request(folder: PathLike, name: str) -> Request:
+    """Makes the key of a site, or of "hub", in a new folder. The request is also written there, ready to send."""
+    name = _member_name(name)
+    files.require_unused(folder := Path(folder))
+    files.write_key(folder / files.KEY, key := certificates.new_key())
+    request = Request(certificates.der(certificates.new_request(key, name)))
+    files.write_document(folder / files.REQUEST, request)
+    return request
+
+
+def install(folder: PathLike, answer: Answer, *, federation: str | None = None) -> None:
+    """Completes or renews an identity. `federation` is the authority's fingerprint, learned by another route."""
+    folder = Path(folder)
+    files.read_document(folder / files.REQUEST, Request)
+    own, root = certificates.parse(answer.certificate), certificates.parse(answer.authority)
+    if own.public_key() != files.read_key(folder / files.KEY).public_key():
+        raise InputError(f"the answer is for a key of {certificates.name_in(own)!r}, and not for the one in {folder}")
+    trusted = _federation_of(folder) if (folder / files.ROOT).exists() else None
+    if {federation, trusted} - {None, certificates.fingerprint(root)}:
+        raise InputError(f"the answer is from another federation's authority, {certificates.fingerprint(root)}")
+    certificates.require_issued_by(own, root)
+    certificates.require_current(own)
+    files.write_certificate(folder / files.ROOT, root)
+    if answer.roster and answer.roster.edition > _edition_in(folder):
+        files.write_document(folder / files.ROSTER, answer.roster, overwrite=True)
+    files.write_certificate(folder / files.CERTIFICATE, own)  # last, as it marks the folder complete
+
+
+def install_roster(hub: PathLike, roster: Roster) -> None:
+    """Tells the hub who has joined or been revoked. A running hub follows at once."""
+    hub = Path(hub)
+    if certificates.role_in(files.read_certificate(hub / files.CERTIFICATE)) != "hub":
+        raise InputError(f"{hub} holds a site's identity, and the roster goes to the hub")
+    if roster.authority != _federation_of(hub):
+        raise InputError(f"the roster is from another federation than {hub}")
+    if roster.edition < _edition_in(hub):
+        raise InputError(f"{hub} has a later roster, and this one could bring back a revoked site")
+    files.write_document(hub / files.ROSTER, roster, overwrite=True)
+
+
+def provision(folder: PathLike, *, hub: str | Sequence[str], sites: Sequence[str], days: float = DAYS) -> None:
+    """Writes a folder each for the authority, the hub and the sites. `hub` is where the sites will reach it."""
+    keys, names = Path(folder), [site_name(name) for name in ([sites] if isinstance(sites, str) else sites)]
+    # All is checked first, so that a mistake leaves nothing behind.
+    certificates.addresses(hub)
+    certificates.require_lifetime(days)
+    folded = [name.casefold() for name in names]
+    if twice := [name for name in names if folded.count(name.casefold()) > 1]:
+        raise InputError(f"two sites are named {twice[0]!r}; names must differ in more than case")
+    for name in (AUTHORITY, HUB, *names):
+        files.require_unused(keys / name)
+    authority = Authority.create(keys / AUTHORITY)
+    for name in names:
+        install(keys / name, authority.sign(make_request(keys / name, name), days=days))
+    install(keys / HUB, authority.sign(make_request(keys / HUB, HUB), hosts=hub, days=days))
+
+
+def add_site(keys: PathLike, name: str, *, days: float = DAYS) -> None:
+    """Adds a site to a folder that `provision` wrote."""
+    authority, folder = Authority(Path(keys, AUTHORITY)), Path(keys, name := site_name(name))
+    certificates.require_lifetime(days)
+    authority.require_vacant(name)
+    install(folder, authority.sign(make_request(folder, name), days=days))
+    install_roster(Path(keys, HUB), authority.roster())
+
+
+def renew_member(keys: PathLike, name: str, *, hosts: str | Sequence[str] = (), days: float = DAYS) -> None:
+    """Renews a site, or "hub", in a folder that `provision` wrote."""
+    authority = Authority(Path(keys, AUTHORITY))
+    install(Path(keys, _member_name(name)), authority.renew(name, hosts=hosts, days=days))
+    install_roster(Path(keys, HUB), authority.roster())
+
+
+def revoke_site(keys: PathLike, name: str) -> None:
+    """Revokes a site in a folder that `provision` wrote."""
+    authority = Authority(Path(keys, AUTHORITY))
+    authority.revoke(name)
+    install_roster(Path(keys, HUB), authority.roster())
+
+
+def _applicant(request: Request) -> tuple[str, PublicKey]:
+    try:
+        parsed = x509.load_der_x509_csr(request.request)
+    except (ValueError, x509.InvalidVersion):
+        raise InputError("the request is damaged; ask for it again") from None
+    if not parsed.is_signature_valid:
+        raise InputError("the request was changed after it was signed; ask for it again")
+    return _member_name(certificates.name_in(parsed)), certificates.key_in(parsed)
+
+
+def _member_name(name: str) -> str:
+    return name if name == HUB else site_name(name)
+
+
+def _federation_of(folder: Path) -> str:
+    return certificates.fingerprint(files.read_certificate(folder / files.ROOT))
+
+
+def _edition_in(hub: Path) -> int:
+    try:
+        return files.read_document(hub / files.ROSTER, Roster).edition
+    except InputError:  # A missing or damaged roster may be replaced by any.
+        return -1
