@@ -1,6 +1,8 @@
 """A party's identity: its key, its certificate, and the one authority that it trusts."""
 
+import os
 import ssl
+from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
 from typing import Self
@@ -17,7 +19,7 @@ from hansa.wire import identity_files as files
 from hansa.wire.authority import provision
 from hansa.wire.certificates import CertificateError, PrivateKey, Role
 
-__all__ = ["CertificateError", "Identity", "provision"]
+__all__ = ["CertificateError", "Identity", "provision", "throwaway_identities"]
 
 _ECDSA = ec.ECDSA(hashes.SHA256())
 _SIGNED = b"hansa signature 1\0"  # so that no signature of ours can pass for one in a TLS handshake
@@ -140,6 +142,19 @@ class Identity:
         if self.role != role:
             holder = "the hub" if self.role == "hub" else f"the site {self.name!r}"
             raise InputError(f"{self.folder} holds the identity of {holder}; this needs a {role}'s")
+
+
+def throwaway_identities(sites: Iterable[str]) -> dict[str, Identity]:
+    """Makes a federation in memory, "hub" included, for a simulation. Without files, it can only sign and verify."""
+    root_key, days = certificates.new_key(), 365
+    root = certificates.new_root(root_key, days)
+
+    def member(name: str) -> Identity:
+        key, hosts = certificates.new_key(), certificates.addresses("localhost") if name == certificates.HUB else None
+        own = certificates.issue(root, root_key, name, key.public_key(), hosts, days)
+        return Identity(Path(os.devnull), key, own, root)
+
+    return {name: member(name) for name in (certificates.HUB, *sites)}
 
 
 def _stamp(path: Path) -> tuple[int, ...] | None:

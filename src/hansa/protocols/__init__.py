@@ -1,0 +1,1 @@
+"""Protocols between parties, free of sockets and clocks."""

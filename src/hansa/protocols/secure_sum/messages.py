@@ -1,0 +1,91 @@
+"""The five questions and their answers, and the statements and keys that both sides must compute alike."""
+
+from collections.abc import Iterable, Mapping
+from typing import TypeAlias
+
+import msgspec
+
+from hansa.crypto import agreement, shamir
+from hansa.crypto.agreement import KeyPair
+from hansa.protocols.secure_sum.terms import Terms
+from hansa.wire.identity import CertificateError, Identity
+
+SEALED_BYTES = 2 * shamir.SHARE_BYTES + agreement.SEAL_BYTES
+
+
+class Message(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag=True):
+    """Plain values only, so that any codec can carry it."""
+
+
+class Signature(Message, frozen=True):
+    certificate: bytes
+    signature: bytes
+
+    def require(self, site: str, statement: bytes, verifier: Identity) -> None:
+        if (signer := verifier.verify(self.certificate, self.signature, statement)) != site:
+            raise CertificateError(f"{signer!r} signed in place of {site!r}")
+
+
+class Advertise(Message, frozen=True):
+    terms: bytes  # their digest
+
+
+class Keys(Message, frozen=True):
+    sealing: bytes
+    masking: bytes
+    seed_hash: bytes  # lets the coordinator tell a false share from a true one
+    signed: Signature
+
+    def require_from(self, site: str, terms: Terms, verifier: Identity) -> None:
+        self.signed.require(site, keys_statement(terms, self.sealing, self.masking, self.seed_hash), verifier)
+
+
+class Share(Message, frozen=True):
+    keys: dict[str, Keys]  # of the site's neighbours
+
+
+class Dealt(Message, frozen=True):
+    sealed: dict[str, bytes]  # by recipient
+
+
+class Mask(Message, frozen=True):
+    sealed: dict[str, bytes]  # by dealer
+
+
+class Masked(Message, frozen=True):
+    vector: bytes
+
+
+class Confirm(Message, frozen=True):
+    survivors: tuple[str, ...]
+
+
+class Unmask(Message, frozen=True):
+    signatures: dict[str, Signature]  # of witnesses, on the list of survivors
+
+
+class Revealed(Message, frozen=True):
+    shares: dict[str, bytes]  # by dealer; the list of survivors decides of which secret
+
+
+Question: TypeAlias = Advertise | Share | Mask | Confirm | Unmask
+Answer: TypeAlias = Keys | Dealt | Masked | Signature | Revealed
+
+
+def keys_statement(terms: Terms, sealing: bytes, masking: bytes, seed_hash: bytes) -> bytes:
+    return terms.bind("keys", sealing, masking, seed_hash)
+
+
+def survivors_statement(terms: Terms, survivors: Iterable[str]) -> bytes:
+    return terms.bind("survivors", sorted(survivors))
+
+
+def seed_hash(terms: Terms, seed: bytes) -> bytes:
+    return terms.bind("seed", seed)
+
+
+def pair_masks(terms: Terms, site: str, own: KeyPair, peers: Mapping[str, Keys]) -> tuple[list[bytes], list[bytes]]:
+    """Gives the keys of the masks that a site adds, and of those that it subtracts. Each peer does the opposite."""
+    purpose = terms.bind("mask")
+    keys = {peer: own.agree(theirs.masking, purpose) for peer, theirs in peers.items()}
+    return [key for peer, key in keys.items() if site < peer], [key for peer, key in keys.items() if site > peer]
