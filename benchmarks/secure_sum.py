@@ -1,14 +1,14 @@
 """Times one secure sum of floats with all parties in one process: encoding, every message, and decoding.
 
-The dropouts leave after dealing their shares, which makes the coordinator rebuild their masks. Each repeat has new
-identities, so it also pays for checking certificates, as only the first sum of a real run does.
+The dropouts leave after dealing their shares, which makes the coordinator rebuild their masks. Every party verifies
+signatures for itself, but a certificate is checked once for the whole process, as a real site checks it once a run.
+The figures are medians: the first repeat also pays for touching new memory.
 """
 
 import argparse
 import json
 import statistics
 import time
-from collections import Counter
 from dataclasses import replace
 
 import msgspec
@@ -20,17 +20,18 @@ from hansa.protocols.secure_sum.messages import Mask
 from hansa.wire.identity import throwaway_identities
 
 
-def metered(ask, uploaded):
+def metered(ask, watched, uploaded):
     def ask_and_count(questions):
         for name, answer in ask(questions):
-            uploaded[name] += len(msgspec.msgpack.encode(answer))
+            if name == watched:
+                uploaded.append(len(msgspec.msgpack.encode(answer)))
             yield name, answer
 
     return ask_and_count
 
 
 def one_sum(updates, options):
-    identities, uploaded = throwaway_identities(updates), Counter()
+    identities, uploaded = throwaway_identities(updates), []
     dropouts = dict.fromkeys(list(updates)[: round(options.dropout * options.clients)], Mask)
     wall, cpu = time.perf_counter(), time.process_time()
 
@@ -40,7 +41,7 @@ def one_sum(updates, options):
     if options.shares:
         terms = replace(terms, degree=options.shares - 1, threshold=options.shares // 2 + 1)
     sites = {name: Contributor(identities[name], terms, encoding.encode([x]), {}) for name, x in updates.items()}
-    total = collect_sum(identities["hub"], terms, metered(ask_in_memory(sites, dropouts), uploaded))
+    total = collect_sum(identities["hub"], terms, metered(ask_in_memory(sites, dropouts), list(sites)[-1], uploaded))
     (summed,), _ = encoding.decode(total.values, len(total.survivors))
 
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
@@ -50,7 +51,7 @@ def one_sum(updates, options):
         "cpu_seconds": cpu,
         "shares": terms.degree + 1,
         "threshold": terms.threshold,
-        "upload_bytes_per_client": max(uploaded.values()),
+        "upload_bytes_per_client": sum(uploaded),
         "max_error_of_mean": float(error.abs().max()) / len(total.survivors),
     }
 

@@ -10,12 +10,10 @@ from itertools import accumulate
 from typing import Any, Self, TypeAlias
 
 import numpy as np
-import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
 from numpy.typing import ArrayLike, NDArray
 
 from hansa.errors import InputError, require_between, require_count
-from hansa.kernels import packing
 
 Words: TypeAlias = NDArray[np.unsignedinteger[Any]]
 
@@ -42,7 +40,7 @@ class Segment:
 
     @property
     def nbytes(self) -> int:
-        return packing.packed_size(self.size, self.bits)
+        return (self.size * self.bits + 7) // 8
 
 
 class RingVector:
@@ -63,7 +61,7 @@ class RingVector:
         return vector
 
     def values(self) -> NDArray[np.uint64]:
-        parts = [words.astype(np.uint64) & np.uint64(2**segment.bits - 1) for segment, words in self._parts]
+        parts = [words & words.dtype.type(2**segment.bits - 1) for segment, words in self._parts]
         return np.concatenate([np.empty(0, np.uint64), *parts])
 
     def mask(self, add: Sequence[bytes] = (), subtract: Sequence[bytes] = ()) -> None:
@@ -81,7 +79,7 @@ class RingVector:
 
     def pack(self) -> bytes:
         """Spends exactly its ring's bits on each value, and rounds each segment up to a byte."""
-        return b"".join(_pack(words, segment) for segment, words in self._parts)
+        return b"".join(piece for segment, words in self._parts for piece in _pack(words, segment))
 
     def add_packed(self, packed: bytes) -> None:
         """Adds what another vector packed. Bytes of the wrong length are a ValueError, and change nothing."""
@@ -98,24 +96,24 @@ def _stream(key: bytes) -> CipherContext:
     return Cipher(algorithms.AES256(key), modes.CTR(bytes(16))).encryptor()
 
 
-def _pack(words: Words, segment: Segment) -> bytes:
-    """Writes full words as they are. Otherwise: all the first bytes, all the second and so on, then the odd bits."""
-    if segment.bits == 8 * words.itemsize or not segment.size:
-        return words.tobytes()
+def _pack(words: Words, segment: Segment) -> list[memoryview]:
+    """Writes full words as they are. Otherwise: every value's first byte, then second and so on; the odd bits alike."""
+    if segment.bits == 8 * words.itemsize:
+        return [words.data]
     whole, odd = divmod(segment.bits, 8)
     planes = words.view(np.uint8).reshape(-1, words.itemsize).T
-    rest = packing.pack(torch.from_numpy(planes[whole].copy()), odd).numpy().tobytes() if odd else b""
-    return planes[:whole].tobytes() + rest
+    odd_bits = planes[whole].copy() >> np.arange(odd, dtype=np.uint8)[:, None] & 1
+    return [planes[:whole].flatten().data, np.packbits(odd_bits).data]
 
 
 def _unpack(octets: NDArray[np.uint8], segment: Segment) -> Words:
-    if segment.bits == 8 * segment.word.itemsize or not segment.size:
+    if segment.bits == 8 * segment.word.itemsize:
         return octets.view(segment.word)
-    whole, odd = divmod(segment.bits, 8)
-    words = np.zeros(segment.size, segment.word)
+    size, (whole, odd) = segment.size, divmod(segment.bits, 8)
+    words = np.zeros(size, segment.word)
     planes = words.view(np.uint8).reshape(-1, words.itemsize).T
     for index in range(whole):
-        planes[index] = octets[index * segment.size : (index + 1) * segment.size]
-    if odd:
-        planes[whole] = packing.unpack(torch.from_numpy(octets[whole * segment.size :].copy()), odd, segment.size)
+        planes[index] = octets[index * size : (index + 1) * size]
+    odd_bits = np.unpackbits(octets[whole * size :], count=odd * size).reshape(odd, size)
+    planes[whole] = np.bitwise_or.reduce(odd_bits << np.arange(odd, dtype=np.uint8)[:, None])
     return words

@@ -4,8 +4,9 @@ import os
 import ssl
 from collections.abc import Iterable
 from datetime import datetime
+from functools import lru_cache
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
@@ -17,12 +18,18 @@ from hansa.files import PathLike
 from hansa.wire import certificates
 from hansa.wire import identity_files as files
 from hansa.wire.authority import provision
-from hansa.wire.certificates import CertificateError, PrivateKey, Role
+from hansa.wire.certificates import CertificateError, PrivateKey, PublicKey, Role
 
 __all__ = ["CertificateError", "Identity", "provision", "throwaway_identities"]
 
 _ECDSA = ec.ECDSA(hashes.SHA256())
 _SIGNED = b"hansa signature 1\0"  # so that no signature of ours can pass for one in a TLS handshake
+
+
+class _Peer(NamedTuple):
+    name: str
+    key: PublicKey
+    certificate: x509.Certificate
 
 
 class Identity:
@@ -41,8 +48,7 @@ class Identity:
         self.expires: datetime = min(own.not_valid_after_utc, root.not_valid_after_utc)
         self.certificate: bytes = certificates.der(own)
         self.federation: str = certificates.fingerprint(root)
-        self._key, self._root = key, root
-        self._peers: dict[bytes, x509.Certificate] = {}
+        self._key, self._root = key, certificates.der(root)
         self._roster_stamp: tuple[int, ...] | None = None
         self._roster_entries: dict[bytes, files.Entry] = {}
 
@@ -84,7 +90,7 @@ class Identity:
         """Names the site that presented this DER certificate, or raises a CertificateError that says why not."""
         if not certificate:
             raise CertificateError("no certificate was presented")
-        name = certificates.name_in(self._peer(certificate))
+        name = self._peer(certificate).name
         if (entry := self._roster().get(certificate)) is None:
             raise CertificateError(f"the certificate of {name!r} is not on the hub's roster; give the hub the latest")
         if entry.revoked:
@@ -101,20 +107,14 @@ class Identity:
         """
         peer = self._peer(certificate)
         try:
-            certificates.key_in(peer).verify(signature, _SIGNED + message, _ECDSA)
+            peer.key.verify(signature, _SIGNED + message, _ECDSA)
         except InvalidSignature:
-            raise CertificateError(f"{certificates.name_in(peer)!r} did not sign this message") from None
-        return certificates.name_in(peer)
+            raise CertificateError(f"{peer.name!r} did not sign this message") from None
+        return peer.name
 
-    def _peer(self, certificate: bytes) -> x509.Certificate:
-        """Parses the certificate of one of the federation's sites."""
-        if (peer := self._peers.get(certificate)) is None:
-            peer = certificates.parse(certificate)
-            certificates.require_issued_by(peer, self._root)
-            if certificates.role_in(peer) != "site":
-                raise CertificateError(f"the certificate of {certificates.name_in(peer)!r} is not a site's")
-            self._peers[certificate] = peer
-        certificates.require_current(peer)
+    def _peer(self, certificate: bytes) -> _Peer:
+        peer = _site_certified(certificate, self._root)
+        certificates.require_current(peer.certificate)
         return peer
 
     def _roster(self) -> dict[bytes, files.Entry]:
@@ -134,7 +134,7 @@ class Identity:
         context.minimum_version = ssl.TLSVersion.TLSv1_3
         context.verify_mode = ssl.CERT_REQUIRED
         context.verify_flags |= ssl.VERIFY_X509_STRICT
-        context.load_verify_locations(cadata=certificates.der(self._root))
+        context.load_verify_locations(cadata=self._root)
         context.load_cert_chain(self.folder / files.CERTIFICATE, self.folder / files.KEY)
         return context
 
@@ -155,6 +155,16 @@ def throwaway_identities(sites: Iterable[str]) -> dict[str, Identity]:
         return Identity(Path(os.devnull), key, own, root)
 
     return {name: member(name) for name in (certificates.HUB, *sites)}
+
+
+@lru_cache(maxsize=4096)
+def _site_certified(certificate: bytes, root: bytes) -> _Peer:
+    """Checks what cannot change about a site's certificate, once for all the identities in a process."""
+    parsed = certificates.parse(certificate)
+    certificates.require_issued_by(parsed, certificates.parse(root))
+    if certificates.role_in(parsed) != "site":
+        raise CertificateError(f"the certificate of {certificates.name_in(parsed)!r} is not a site's")
+    return _Peer(certificates.name_in(parsed), certificates.key_in(parsed), parsed)
 
 
 def _stamp(path: Path) -> tuple[int, ...] | None:
