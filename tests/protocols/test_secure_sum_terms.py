@@ -31,7 +31,7 @@ def test_neighbourhood_is_mutual_and_changes_with_the_label():
 
 
 @pytest.mark.parametrize(
-    ("count", "quorum", "threshold"), [(2, None, 2), (3, None, 3), (3, 2, 2), (4, 3, 3), (9, 6, 6)]
+    ("count", "quorum", "threshold"), [(2, None, 2), (3, None, 3), (3, 2, 2), (4, 3, 3), (9, None, 9), (32, 31, 31)]
 )
 def test_a_small_graph_is_complete_and_its_threshold_is_the_quorum(count, quorum, threshold):
     terms = terms_for(count, quorum=quorum)

@@ -12,6 +12,9 @@ And any two sets of `threshold` holders have an honest site in common, so they c
 import math
 from functools import lru_cache
 
+# Up to so many sites, the graph is complete. That is cheap, and a share of so few may round to no corrupt site at all.
+SMALL_COHORT = 32
+
 
 @lru_cache
 def degree_and_threshold(sites: int, corrupt: int, dropping: int, leak: float, failure: float) -> tuple[int, int]:
@@ -20,7 +23,7 @@ def degree_and_threshold(sites: int, corrupt: int, dropping: int, leak: float, f
     >>> degree_and_threshold(100, corrupt=10, dropping=10, leak=2**-40, failure=2**-30)
     (42, 33)
     """
-    for side in range(1, sites // 2):
+    for side in range(1, sites // 2) if sites > SMALL_COHORT else ():
         holders = 2 * side + 1
         threshold = 1 + side + most_among(side, corrupt, sites, leak / sites) + 1
         if threshold <= holders - most_among(holders, dropping, sites, failure / sites):

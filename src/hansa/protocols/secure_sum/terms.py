@@ -34,7 +34,10 @@ class Security:
             require_count("quorum", self.quorum, least=2)
 
     def terms(self, label: str, sites: Iterable[str], segments: Sequence[Segment]) -> "Terms":
-        """Derives the graph for a cohort. A small one is complete, and its threshold is the quorum."""
+        """Derives the graph for a cohort. A small one is complete, and its threshold is the quorum.
+
+        A complete graph withstands a lying coordinator that fewer than `2 * quorum - len(sites)` sites help.
+        """
         cohort = tuple(sorted(sites))
         size, corrupt = len(cohort), _share_of(len(cohort), self.corrupt)
         quorum = self.quorum or size - _share_of(size, self.dropping)
