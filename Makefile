@@ -3,7 +3,8 @@ BIN := .venv/bin
 .PHONY: demo test lint
 
 demo: .venv/demo
-	$(BIN)/python examples/digits.py
+	$(BIN)/python examples/digits.py build/digits
+	$(BIN)/hansa train build/digits/site-*.csv --label digit --test build/digits/test.csv
 
 test: .venv/dev
 	$(BIN)/pytest -q

@@ -1,6 +1,8 @@
 """The errors that Hansa raises on purpose."""
 
-__all__ = ["ClientError", "DefinitionError", "HansaError", "InputError", "NoClientsError", "PlacementError"]
+__all__ = [
+    "ClientError", "DefinitionError", "HansaError", "InputError", "NoClientsError", "PlacementError", "StoppedError",
+]  # fmt: skip
 
 
 class HansaError(Exception):
@@ -23,12 +25,20 @@ class ClientError(HansaError, RuntimeError):
     """Code raised while it ran for a client. The message names the client."""
 
 
+class ClientInputError(ClientError, InputError):
+    """A client's data or a setting was refused while code ran for that client."""
+
+
 class NoClientsError(HansaError):
     """Every client of a cohort dropped out or was refused, so there is nothing to aggregate."""
 
     def __init__(self, message: str, absent: dict[str, str]) -> None:
         super().__init__(message)
         self.absent = absent
+
+
+class StoppedError(HansaError):
+    """At a site: the coordinator ended the run before it was done."""
 
 
 def require_count(name: str, value: object, least: int = 1) -> None:

@@ -1,1 +1,41 @@
-"""The `hansa` command."""
+"""The `hansa` command. Each command imports what it needs when it runs, so that help does not wait for PyTorch."""
+
+import signal
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from cyclopts import App, CycloptsError, Parameter
+
+from hansa.cli import simulate
+from hansa.cli.console import say
+from hansa.errors import DefinitionError, HansaError, InputError
+
+app = App(
+    name="hansa",
+    help="Train one model on data that cannot be pooled.",
+    version=lambda: version("hansa"),
+    help_format="plaintext",
+    default_parameter=Parameter(negative=()),
+)
+for order, command in enumerate([simulate.train, simulate.run, simulate.resume, simulate.predict]):
+    app.command(command, sort_key=order)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Exits with 0 when done, 2 when the user's input is at fault, and 1 otherwise."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a polite kill saves, as Ctrl-C does
+    try:
+        command, bound, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
+        command(*bound.args, **bound.kwargs)
+    except (CycloptsError, InputError, DefinitionError) as error:
+        say(f"hansa: {error}")
+        sys.exit(2)
+    except KeyboardInterrupt as interrupt:
+        say(f"hansa: stopped. {interrupt}".strip())
+        sys.exit(1)
+    except (HansaError, OSError) as error:
+        if error.__cause__:  # the user's own code raised, and its traceback says where
+            raise
+        say(f"hansa: {error}")
+        sys.exit(1)

@@ -19,7 +19,7 @@ from hansa.core.columns import Column, Listed, Same, Scaled, Stacked, Zipped
 from hansa.core.conform import conform
 from hansa.core.inference import name_of
 from hansa.core.types import StructType, Type
-from hansa.errors import ClientError
+from hansa.errors import ClientError, ClientInputError, InputError
 from hansa.randomness import CPU
 
 
@@ -42,6 +42,8 @@ class Host:
             yield
         except ClientError:
             raise
+        except InputError as error:
+            raise ClientInputError(f"client {self.name(client)} failed: {error}") from error
         except Exception as error:
             raise ClientError(f"client {self.name(client)} failed with {type(error).__name__}: {error}") from error
 

@@ -89,9 +89,9 @@ class Loop(Sequential):
     def __init__(self, network: Network, host: Host, training: LocalTraining) -> None:
         super().__init__(network, host)
         self.training, self.loss = training, loss_on(host.device, training)
-        parameters = [tensors_of(self.replica.model)[name] for name in network.trainable]
-        self.trial_optimizer = optimizers.build(training.optimizer, parameters)
-        self.sgd_rate = optimizers.sgd_rate(self.trial_optimizer, len(parameters))
+        tensors = tensors_of(self.replica.model)
+        self.parameters = {name: tensors[name] for name in network.trainable}
+        self.sgd_rate = optimizers.sgd_rate(training.optimizer, self.parameters)
         # Convolutions run faster with the channels innermost.
         self.channels_last = any(isinstance(module, nn.Conv2d) for module in self.replica.model.modules())
         if self.channels_last:

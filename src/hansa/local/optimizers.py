@@ -1,6 +1,7 @@
 """`torch.optim` optimizers with their state taken out, so that it can sit in a state slot and be sent."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -35,8 +36,13 @@ def build(make: MakeOptimizer, parameters: Iterable[Tensor], factor: float = 1.0
     return optimizer
 
 
-def sgd_rate(optimizer: Optimizer, parameters: int, *, weight_decay: bool = False) -> float | None:
+def sgd_rate(make: MakeOptimizer, weights: Weights, *, weight_decay: bool = False) -> float | None:
     """Gives the one learning rate of an optimizer that only subtracts the gradients of all parameters, else None."""
+    # The first optimizer that is made imports PyTorch's compiler, which takes as long as importing PyTorch.
+    match make:
+        case partial(func=torch.optim.SGD, args=(), keywords={"lr": float(rate), **others}) if rate >= 0 and not others:
+            return rate
+    optimizer = trial(make, weights)
     groups = optimizer.param_groups
     extras = ("momentum", "maximize") if weight_decay else ("momentum", "maximize", "weight_decay")
     if type(optimizer) is not torch.optim.SGD or has_hooks(optimizer):
@@ -44,12 +50,12 @@ def sgd_rate(optimizer: Optimizer, parameters: int, *, weight_decay: bool = Fals
     if any(group[extra] for group in groups for extra in extras):
         return None
     rates = {float(group["lr"]) for group in groups}
-    return rates.pop() if len(rates) == 1 and sum(len(group["params"]) for group in groups) == parameters else None
+    return rates.pop() if len(rates) == 1 and sum(len(group["params"]) for group in groups) == len(weights) else None
 
 
-def rate_on(make: MakeOptimizer, weights: Weights, *, weight_decay: bool = False) -> float | None:
-    """Gives `sgd_rate` for the optimizer that a factory would make."""
-    return sgd_rate(make([Parameter(weight) for weight in weights.values()]), len(weights), weight_decay=weight_decay)
+def trial(make: MakeOptimizer, weights: Weights) -> Optimizer:
+    """Makes an optimizer to look at, not to step."""
+    return make([Parameter(weight) for weight in weights.values()])
 
 
 def has_hooks(optimizer: Optimizer) -> bool:

@@ -58,7 +58,7 @@ class Train(ModelStep):
 
     @cached_property
     def _is_plain_sgd(self) -> bool:
-        return bool(self.training and optimizers.rate_on(self.training.optimizer, self.network.weights))
+        return bool(self.training and optimizers.sgd_rate(self.training.optimizer, self.network.weights))
 
     @property
     def returns(self) -> StructType:

@@ -56,8 +56,10 @@ class Together(ABC):
     def __init__(self, loop: Loop) -> None:
         self.network, self.training, self.loss = loop.network, loop.training, loop.loss
         self.device, self.sgd_rate = loop.host.device, loop.sgd_rate
-        if type(optimizer := loop.trial_optimizer) not in ELEMENTWISE or optimizers.has_hooks(optimizer):
-            raise Unfit(f"this {type(optimizer).__name__} is not known to treat each weight alone")
+        if self.sgd_rate is None:
+            optimizer = optimizers.trial(self.training.optimizer, loop.parameters)
+            if type(optimizer) not in ELEMENTWISE or optimizers.has_hooks(optimizer):
+                raise Unfit(f"this {type(optimizer).__name__} is not known to treat each weight alone")
         if any(
             parameter.dtype not in (torch.float32, torch.float64) for parameter in self.network.template.parameters()
         ):

@@ -29,6 +29,7 @@ class Preparation(_Versioned, frozen=True, forbid_unknown_fields=True):
     id: str | None
     parts: tuple[Feature, ...]
     notices: list[str]
+    rows: int  # that have a label, at all sites together
 
     @property
     def kind(self) -> Kind:

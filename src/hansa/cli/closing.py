@@ -1,0 +1,84 @@
+"""What is printed when a run ends."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from hansa.cli.console import inert
+from hansa.launch.outcome import Outcome
+from hansa.metrics import Score
+
+_HEADLINE_METRICS = {"binary": ("auc", "accuracy"), "multi": ("accuracy",), "regression": ("rmse",)}
+
+
+def print_json(outcome: Outcome, out: Path) -> None:
+    print(msgspec.json.encode(outcome.as_json() | {"out": str(out)}).decode())
+
+
+def print_tables(outcome: Outcome, out: Path) -> None:
+    console = Console(width=None if sys.stdout.isatty() else 160, highlight=False, markup=False, emoji=False)
+    notes: dict[str, None] = {}  # an ordered set
+    tables = {
+        "Each site's model alone and the federated one, on the rows that the site held out": _site_table(
+            outcome, notes
+        ),
+        "The federated model": _pooled_table(outcome, notes),
+    }
+    for title, table in tables.items():
+        if table.row_count:
+            console.print(f"\n{title}:\n", table)
+    if outcome.validation or outcome.test:
+        console.print(
+            "\nIn brackets are 95% intervals. Where two overlap widely, the rows cannot tell the models apart."
+        )
+    for note in notes:
+        console.print(inert(f"* {note}"))
+    kept = "" if outcome.model_round == outcome.rounds else f", and kept the best model, of round {outcome.model_round}"
+    console.print(inert(f"Trained for {outcome.rounds} rounds{kept}. The run is in {out}"), soft_wrap=True)
+
+
+def _table(*headers: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for header in headers:
+        table.add_column(header, overflow="fold")
+    return table
+
+
+def _site_table(outcome: Outcome, notes: dict[str, None]) -> Table:
+    parts = {"alone": "alone", "federated": "federated", "alone_on_test": "alone, on test rows"}
+    parts = {part: header for part, header in parts.items() if any(getattr(s, part) for s in outcome.sites.values())}
+    table = _table("site", "held out", "metric", *parts.values())
+    for name, site in outcome.sites.items():
+        head = [Text(inert(name)), Text(f"{site.held_out_rows:,}/{site.held_out_rows + site.training_rows:,}")]
+        for metric in _headlines(outcome):
+            scores = [getattr(site, part).get(metric) for part in parts]
+            table.add_row(*head, Text(inert(metric)), *(_cell(score, name, notes) for score in scores))
+            head = [Text()] * len(head)
+    return table
+
+
+def _headlines(outcome: Outcome) -> list[str]:
+    found = list(outcome.validation or outcome.test)
+    return [name for name in _HEADLINE_METRICS.get(outcome.task or "", ()) if name in found] or found[1:2] or found
+
+
+def _pooled_table(outcome: Outcome, notes: dict[str, None]) -> Table:
+    named = {name: scores for name, scores in (("validation", outcome.validation), ("test", outcome.test)) if scores}
+    table = _table("metric", *(f"{name}, {max(s.rows for s in named[name].values()):,} rows" for name in named))
+    for metric in outcome.validation | outcome.test:
+        table.add_row(Text(inert(metric)), *(_cell(scores.get(metric), name, notes) for name, scores in named.items()))
+    return table
+
+
+def _cell(score: Score | None, whose: str, notes: dict[str, None]) -> Text:
+    """A score's note goes under the tables, so that they fit a terminal."""
+    if score is None or not score.note:
+        return Text(str(score or ""))
+    notes[f"{whose}: {score.note}"] = None
+    return Text(f"{replace(score, note=None)} *")

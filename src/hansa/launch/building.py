@@ -1,0 +1,148 @@
+"""Builds the `Job` that a job file describes, and the arguments of its `run`. No data is needed."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+import torch.nn.functional as F
+
+from hansa import aggregate, algorithms, runs, stop
+from hansa.errors import InputError
+from hansa.job import Job
+from hansa.launch.job_file import JobFile, TableSection, TrainSection
+from hansa.launch.parts import Parts
+from hansa.learning.finalizers import ServerOptimizer, Yogi
+from hansa.local import optimizers
+from hansa.local.training import LocalTraining
+from hansa.prepare import Columns, Preparation
+from hansa.tabular import models, recipe
+
+_OPTIMIZERS = {name: kind for name, kind in vars(torch.optim).items() if isinstance(kind, type)} | {"Yogi": Yogi}
+_LOSSES = {name: loss for name, loss in vars(F).items() if name.endswith(("_loss", "cross_entropy", "_with_logits"))}
+_STAGES = {
+    name: getattr(aggregate, name) for name in aggregate.__all__ if name.islower() and name not in ("chain", "stage")
+}
+_ALGORITHMS = {name: getattr(algorithms, name) for name in algorithms.__all__ if name.islower()}
+_STOPS = {name.lower(): getattr(stop, name) for name in stop.__all__}
+_FEWEST_TO_VALIDATE = 10  # rows
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A job, and the arguments of its `run` that do not depend on where it runs."""
+
+    job: Job
+    rounds: int
+    validates: bool
+    options: dict[str, Any]
+
+
+def python_plan(file: JobFile) -> Plan:
+    parts = Parts(file.code)
+    settings = _settings(file, parts, None)
+    if file.model:
+        settings["model"] = parts.function("model", file.model)
+    job = replace(_named_job(file.job, parts), **settings) if file.job else Job(**settings)
+    assert file.rounds
+    return Plan(_with_algorithm(job, file, parts), file.rounds, file.validation is not None, _options(file, parts))
+
+
+def table_plan(file: JobFile, preparation: Preparation) -> Plan:
+    """Fills in the default training wherever the file is silent."""
+    assert file.table
+    parts, loss = Parts(file.code), models.loss_for(preparation)
+    rounds = file.rounds or recipe.rounds_for(preparation.rows)
+    architecture = parts.function("model", file.model or "mlp", models.ARCHITECTURES)
+    settings: dict[str, Any] = {"model": partial(models.model_for, architecture, preparation)}
+    if file.train is None:
+        settings["train"] = recipe.one_gradient(loss)
+        settings["finalize"] = recipe.AnnealedAdam(rounds, preparation.rows, preparation.width)
+    settings |= _settings(file, parts, loss) | {"task": models.task_of(preparation)}
+
+    validates = preparation.rows * file.table.held_out >= _FEWEST_TO_VALIDATE
+    options: dict[str, Any] = {"keep": "best" if validates else "last"}
+    if file.train is None:
+        options["validate_every"] = recipe.VALIDATE_EVERY
+        if validates and not file.rounds:
+            options["stop"] = stop.Patience(rounds // recipe.VALIDATE_EVERY // 3, file.best)
+    return Plan(_with_algorithm(Job(**settings), file, parts), rounds, validates, options | _options(file, parts))
+
+
+def columns_of(table: TableSection, task: str | None) -> Columns:
+    ignore = [table.ignore] if isinstance(table.ignore, str) else table.ignore
+    return Columns(table.label, table.id, tuple(ignore), table.positive, task or "auto")
+
+
+def trackers_of(file: JobFile, out: Path) -> list[runs.ReleaseManager]:
+    built_in = {
+        "tensorboard": lambda: _scores_only(runs.to_tensorboard(out / "tensorboard")),
+        "csv": lambda: _scores_only(runs.to_csv(out / "rounds.csv")),
+    }
+    return [Parts(file.code).made("trackers", tracker, built_in) for tracker in file.trackers]
+
+
+def _scores_only(tracker: runs.ReleaseManager) -> runs.ReleaseManager:
+    return runs.filtered(tracker, lambda path: path[0] not in ("round", "absent", "notes", "skipped"))
+
+
+def _named_job(reference: str, parts: Parts) -> Job:
+    found = parts.find("job", reference)
+    if not isinstance(job := found() if callable(found) else found, Job):
+        raise InputError(f"`job` must name a hansa.Job, or a function that returns one, not a {type(job).__name__}")
+    return job
+
+
+def _settings(file: JobFile, parts: Parts, default_loss: Any) -> dict[str, Any]:
+    """The arguments of `Job` that the file gives."""
+    stages = file.aggregate if isinstance(file.aggregate, list | None) else [file.aggregate]
+    server = _optimizer("server_optimizer", file.server_optimizer, parts)
+    settings = {
+        "train": _training(file.train, parts, default_loss),
+        "aggregate": stages and aggregate.chain(*(parts.made("aggregate", stage, _STAGES) for stage in stages)),
+        "finalize": ServerOptimizer(server) if server else parts.made("finalize", file.finalize),
+        "metrics": file.metrics and [parts.find("metrics", name) if ":" in name else name for name in file.metrics],
+    }
+    settings |= {name: getattr(file, name) for name in ("task", "weighted", "personal", "seed")}
+    return {name: setting for name, setting in settings.items() if setting is not None}
+
+
+def _training(section: TrainSection | str | None, parts: Parts, default_loss: Any) -> Any:
+    if not isinstance(section, TrainSection):
+        return section and parts.find("train", section)
+    loss = parts.function("train.loss", section.loss, _LOSSES) or default_loss
+    named = {
+        "loss": loss() if isinstance(getattr(loss, "func", loss), type) else loss,
+        "optimizer": _optimizer("train.optimizer", section.optimizer, parts),
+        "schedule": parts.function("train.schedule", section.schedule),
+        "collate": parts.function("train.collate", section.collate),
+    }
+    return LocalTraining(**msgspec.structs.asdict(section) | named)
+
+
+def _optimizer(key: str, part: Any, parts: Parts) -> Any:
+    make = parts.function(key, part, _OPTIMIZERS)
+    try:
+        if make:
+            optimizers.sgd_rate(make, {"weight": torch.zeros(1, 1)})
+    except (TypeError, ValueError) as error:
+        raise InputError(f"`{key}` cannot be made: {error}") from None
+    return make
+
+
+def _with_algorithm(job: Job, file: JobFile, parts: Parts) -> Job:
+    if file.algorithm and file.train is None and file.table:
+        raise InputError("an `algorithm` changes local training, so also say how to `train`")
+    algorithm = parts.function("algorithm", file.algorithm, _ALGORITHMS)
+    try:
+        return algorithm(job) if algorithm else job
+    except TypeError as error:
+        raise InputError(f"`algorithm`: {error}") from None
+
+
+def _options(file: JobFile, parts: Parts) -> dict[str, Any]:
+    options = {name: getattr(file, name) for name in ("best", "keep", "validate_every", "checkpoint_every", "start")}
+    options["stop"] = parts.made("stop", file.stop, _STOPS)
+    return {name: option for name, option in options.items() if option is not None}

@@ -1,0 +1,104 @@
+"""What a job file can say. docs/jobs.md explains each key."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal, TypeAlias
+
+from msgspec import Meta, Struct, field
+
+from hansa.errors import InputError
+
+VERSION = 1
+
+Count: TypeAlias = Annotated[int, Meta(ge=1)]
+# A built-in name or "module:name", alone or as the `name` of a mapping whose other keys are its options.
+Part: TypeAlias = str | dict[str, Any]
+
+
+class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    pass
+
+
+class Spelling(Section, frozen=True, kw_only=True):
+    """How a table's file is to be read, where the file itself does not say."""
+
+    encoding: str | None = None
+    sheet: str | None = None
+    decimal: Literal[",", "."] | None = None
+    dates: Literal["dmy", "mdy"] | None = None
+
+
+class TableFile(Spelling, frozen=True, kw_only=True):
+    file: str
+
+
+class TableSection(Spelling, frozen=True, kw_only=True):
+    label: str
+    id: str | None = None
+    ignore: list[str] | str = field(default_factory=list)
+    positive: str | None = None
+    held_out: Annotated[float, Meta(ge=0, lt=1)] = 0.15
+
+
+class TrainSection(Section, frozen=True, kw_only=True):
+    optimizer: Part
+    loss: Part | None = None
+    epochs: Count = 1
+    steps: Count | None = None
+    batch_size: Count | None = 32
+    shuffle: bool = True
+    proximal: float = 0.0
+    schedule: Part | None = None
+    collate: Part | None = None
+
+
+class SimulatorSection(Section, frozen=True, kw_only=True):
+    cohort: Count | None = None
+    engine: str = "auto"
+    device: str = "cpu"
+    workers: Count | None = None
+    dropout: float = 0.0
+
+
+class JobFile(Section, frozen=True, kw_only=True):
+    version: int
+    code: str | None = None
+
+    table: TableSection | None = None
+    job: str | None = None
+    model: Part | None = None
+    train: TrainSection | str | None = None
+    aggregate: list[Part] | Part | None = None
+    server_optimizer: Part | None = None
+    finalize: Part | None = None
+    algorithm: Part | None = None
+    metrics: list[str] | None = None
+    task: Literal["auto", "binary", "multi", "regression"] | None = None
+    weighted: bool | None = None
+    personal: list[str] | None = None
+    seed: Annotated[int, Meta(ge=0)] | None = None
+    predict: Part | None = None
+
+    rounds: Count | None = None
+    stop: Part | None = None
+    best: str = "loss"
+    keep: Literal["best", "last"] | None = None
+    validate_every: Count | None = None
+    checkpoint_every: Count | None = None
+    trackers: list[Part] = field(default_factory=list)
+    start: str | None = None
+
+    sites: list[str] | dict[str, str | TableFile] | str | None = None
+    validation: str | None = None
+    test: list[str | TableFile] | str | None = None
+    simulator: SimulatorSection = field(default_factory=SimulatorSection)
+
+    def __post_init__(self) -> None:
+        if self.server_optimizer and self.finalize:
+            raise InputError("give `server_optimizer` or `finalize`, not both")
+        if self.table and (self.job or self.validation):
+            raise InputError("a `table` job takes no `job` or `validation`; `table.held_out` sets the rows to validate")
+        if not (self.table or self.job or (self.model and self.train)):
+            raise InputError("say what to train: a `table`, a `job`, or a `model` and `train`")
+        if not (self.table or self.rounds):
+            raise InputError("say how many `rounds` to run")

@@ -1,0 +1,147 @@
+"""Reads and writes job files."""
+
+import difflib
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+from msgspec import inspect
+from msgspec.structs import replace
+
+from hansa.errors import InputError
+from hansa.launch.job_file import VERSION, JobFile, TableFile
+
+MAX_BYTES, MAX_VALUES, MAX_DEPTH = 2**20, 100_000, 16
+
+
+def read_job(path: Path) -> JobFile:
+    """Reads a job file. Its paths, which count from its own folder, are made absolute."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise InputError(f"a job file has at most {MAX_BYTES:,} bytes")
+        return anchored(parse_job(_Walk().plain(yaml.compose(content, yaml.SafeLoader))), path.parent)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def parse_job(settings: Any) -> JobFile:
+    if not isinstance(settings, dict):
+        raise InputError("expected keys such as `table:` and `sites:`, one a line")
+    settings = {"version": VERSION} | settings
+    if str(settings["version"]) != str(VERSION):
+        raise InputError(f"it has version {settings['version']}, and this Hansa reads {VERSION}; upgrade Hansa")
+    _check_keys(settings, inspect.type_info(JobFile), "")
+    try:
+        return msgspec.convert(settings, JobFile, strict=False)
+    except msgspec.ValidationError as error:
+        raise InputError(str(error).replace("`$.", "`")) from None
+
+
+def as_yaml(job: JobFile) -> bytes:
+    return yaml.safe_dump(msgspec.to_builtins(job), sort_keys=False, allow_unicode=True, encoding="utf-8")
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    known = {choice.lower(): choice for choice in known}
+    close = difflib.get_close_matches(name.lower(), known, n=1)
+    return f"did you mean `{known[close[0]]}`?" if close else f"choose from {', '.join(known.values())}"
+
+
+class _Walk:
+    """Keeps every scalar as text for the schema to convert. YAML would read `no` as false, and `1e-3` as text."""
+
+    def __init__(self) -> None:
+        self.values = 0
+
+    def plain(self, node: yaml.Node | None, depth: int = 0) -> Any:
+        self.values += 1
+        if self.values > MAX_VALUES or depth > MAX_DEPTH:
+            raise InputError(f"a job file has at most {MAX_VALUES:,} values, nested {MAX_DEPTH} deep")
+        if isinstance(node, yaml.SequenceNode):
+            return [self.plain(item, depth + 1) for item in node.value]
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, depth)
+        return None if node is None or node.tag.endswith(":null") else node.value
+
+    def _mapping(self, node: yaml.MappingNode, depth: int) -> dict[str, Any]:
+        mapping = {}
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode) or key.value in mapping:
+                raise InputError(f"line {key.start_mark.line + 1} repeats a key, or has one that is no plain name")
+            mapping[key.value] = self.plain(value, depth + 1)
+        return mapping
+
+
+def _check_keys(given: Any, expected: inspect.Type, path: str) -> None:
+    if isinstance(expected, inspect.UnionType):
+        for option in expected.types:
+            _check_keys(given, option, path)
+    elif isinstance(expected, inspect.ListType) and isinstance(given, list):
+        for item in given:
+            _check_keys(item, expected.item_type, path)
+    elif isinstance(expected, inspect.DictType) and isinstance(given, dict):
+        for key, value in given.items():
+            _check_keys(value, expected.value_type, f"{path}{key}.")
+    elif isinstance(expected, inspect.StructType) and isinstance(given, dict):
+        fields = {field.name: field.type for field in expected.fields}
+        for key, value in given.items():
+            if key not in fields:
+                raise InputError(f"there is no key `{path}{key}`; {_place_of(key) or suggestion(key, fields)}")
+            _check_keys(value, fields[key], f"{path}{key}.")
+    elif isinstance(expected, inspect.LiteralType) and given is not None and given not in expected.values:
+        raise InputError(f"`{path[:-1]}` cannot be {given!r}; {suggestion(str(given), map(str, expected.values))}")
+
+
+def _place_of(key: str) -> str | None:
+    """A key that is spelled right may be indented wrong."""
+    for section in inspect.type_info(JobFile).fields:  # type: ignore[attr-defined]
+        if section.name == key:
+            return "it belongs at the top level"
+        for option in getattr(section.type, "types", [section.type]):
+            if any(field.name == key for field in getattr(option, "fields", ())):
+                return f"it belongs under `{section.name}`"
+    return None
+
+
+def anchored(job: JobFile, folder: Path) -> JobFile:
+    """Makes every path absolute and names the sites, so that the job means the same from anywhere."""
+
+    def absolute(path: str) -> str:
+        return os.path.abspath(folder / Path(path).expanduser())  # noqa: PTH100 (a link keeps its own name)
+
+    def located(entry: str | TableFile) -> str | TableFile:
+        return absolute(entry) if isinstance(entry, str) else replace(entry, file=absolute(entry.file))
+
+    names_code = not job.table or any(map(is_reference, re.findall(r"\S+", as_yaml(job).decode())))
+    job = replace(job, code=absolute(job.code or ".") if names_code else None, start=job.start and absolute(job.start))
+    if not job.table:
+        return job
+    sites, test = ([files] if isinstance(files, str) else files for files in (job.sites, job.test))
+    if isinstance(sites, list):
+        sites = _named([absolute(path) for path in sites])
+    sites = sites and {name: located(sites[name]) for name in sorted(sites)}
+    return replace(job, sites=sites, test=[located(entry) for entry in test] if test else None)
+
+
+def is_reference(name: str) -> bool:
+    return bool(re.fullmatch(r"[\w.]+:[\w.]+", name))
+
+
+def _named(paths: Sequence[str]) -> dict[str, str]:
+    """A site's name is its file's stem. Where stems repeat, it is the path from the folder that they share."""
+    if repeated := [path for path, count in Counter(paths).items() if count > 1]:
+        raise InputError(f"{repeated[0]} is named twice; give each site's file once")
+    stems = Counter(Path(path).stem for path in paths)
+    clashing = [path for path in paths if stems[Path(path).stem] > 1]
+    return {os.path.relpath(p, os.path.commonpath(clashing)) if p in clashing else Path(p).stem: p for p in paths}

@@ -1,0 +1,84 @@
+"""Scores new rows with a stored run."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from hansa.data.tables import Table, quoted, stream_table
+from hansa.errors import InputError
+from hansa.launch.building import python_plan
+from hansa.launch.job_file import JobFile, Spelling
+from hansa.launch.outcome import Reporter
+from hansa.launch.parts import Parts
+from hansa.launch.store import Store
+from hansa.launch.tables import reading_options
+from hansa.metrics import Task
+from hansa.prepare import Preparation
+from hansa.tabular import models
+from hansa.tabular.scores_file import Predictions, write_scores
+
+
+@torch.no_grad()
+def predict(run: Path, source: Path, out: Path, spelling: Spelling, overwrite: bool, reporter: Reporter) -> int:
+    """Writes a scores file, and returns the number of its rows."""
+    store = Store(run)
+    file, preparation = store.job(), store.preparation()
+    if not (run / "model.safetensors").exists():
+        raise InputError(f"{run} has no model yet; finish it with `hansa resume {run}`")
+    if out.is_dir() or (out.exists() and not overwrite):
+        raise InputError(f"{out} already exists; choose another --out, or add --overwrite to replace a file")
+    if out.exists() and source.exists() and out.samefile(source):
+        raise InputError(f"{out} is the file to score; choose another --out")
+    if not file.table:
+        predictions, task = _by_own_predictor(file, run, source)
+        return write_scores(out, [predictions], task, [str(index) for index in range(task.classes)], overwrite)
+    if not preparation:
+        raise InputError(f"{run} has lost its preparation.json; `hansa resume {run}` makes it again")
+
+    parts = Parts(file.code)
+    model = _loaded(
+        models.model_for(parts.function("model", file.model or "mlp", models.ARCHITECTURES), preparation), run
+    )
+    predictor = parts.function("predict", file.predict) or (lambda model, features: model(features))
+    # Another file of the same people spells numbers and dates alike, but may well be saved in another way.
+    options = reading_options(Spelling(decimal=file.table.decimal, dates=file.table.dates), spelling)
+    batches = _scored(
+        stream_table(source, **options), preparation, lambda features: predictor(model, features), reporter
+    )
+    return write_scores(out, batches, models.task_of(preparation), preparation.classes, overwrite)
+
+
+def _scored(
+    tables: Iterator[Table], preparation: Preparation, outputs: Callable[[Tensor], Tensor], reporter: Reporter
+) -> Iterator[Predictions]:
+    for index, table in enumerate(tables):
+        has_ids = preparation.id is not None and preparation.id in table
+        if preparation.id and not has_ids and not index:
+            reporter.notice(f"{table.source} has no column {quoted(preparation.id)}, so its rows are numbered")
+        labels = table[preparation.label.column].text.to_list() if preparation.label.column in table else None
+        ids = preparation.ids(table) if has_ids else None
+        yield Predictions(outputs(preparation.features(table)), ids, labels)
+
+
+def _by_own_predictor(file: JobFile, run: Path, source: Path) -> tuple[Predictions, Task]:
+    job = python_plan(file).job
+    if not file.predict or job.task == "auto":
+        raise InputError(f"to score files with a Python job, add `task` and `predict: module:name` to {run}/job.yaml")
+    outputs = torch.as_tensor(
+        Parts(file.code).function("predict", file.predict)(_loaded(job._network.model(), run), source)
+    )
+    classes: Any = {"binary": 2, "regression": 0}.get(str(job.task), outputs.shape[-1])
+    return Predictions(outputs), job.task if isinstance(job.task, Task) else Task(job.task, classes)  # type: ignore[arg-type]
+
+
+def _loaded(model: nn.Module, run: Path) -> nn.Module:
+    try:
+        model.load_state_dict(safetensors.torch.load_file(run / "model.safetensors"))
+    except (RuntimeError, safetensors.SafetensorError) as error:
+        reason = " ".join(str(error).split())
+        raise InputError(f"{run}/model.safetensors is damaged, or is not of the job's model: {reason}") from None
+    return model.eval()

@@ -1,0 +1,76 @@
+"""What a job file's run keeps beside the files of `Job.run`. docs/runs.md describes them."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from hansa.errors import InputError
+from hansa.files import atomic_write
+from hansa.launch.job_file import JobFile
+from hansa.launch.job_yaml import as_yaml, read_job
+from hansa.prepare import Preparation
+
+VERSION = 1
+
+
+class _Inputs(msgspec.Struct):
+    version: int
+    sha256: dict[str, str]
+
+
+class Store:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def require_new(self) -> None:
+        if (self.path / "job.yaml").exists():
+            raise InputError(f"{self.path} already holds a run; choose another --out, or `hansa resume {self.path}`")
+        # A kill can leave a hidden temporary file.
+        if self.path.is_file() or any(not entry.name.startswith(".") for entry in self.path.glob("*")):
+            raise InputError(f"{self.path} exists and is not an empty folder; choose another --out")
+
+    def begin(self, file: JobFile) -> None:
+        """From here on the run can be resumed."""
+        try:
+            self._write("job.yaml", as_yaml(file), overwrite=False)
+        except OSError as error:
+            raise InputError(f"cannot write to {self.path}: {error.strerror or error}; choose another --out") from None
+
+    def job(self) -> JobFile:
+        if (self.path / "job.yaml").exists():
+            return read_job(self.path / "job.yaml")
+        if (self.path / "run.json").exists():
+            raise InputError(f"{self.path} was made by `job.run(out=...)`, so it has no job.yaml; use it from Python")
+        raise InputError(f"{self.path} is not a run, as it has no job.yaml; check the path, or start the run again")
+
+    def require_same_inputs(self, digests: dict[str, str]) -> None:
+        with suppress(FileNotFoundError):
+            stored = self._read("inputs.json", _Inputs).sha256
+            if changed := [site for site in stored | digests if stored.get(site) != digests.get(site)]:
+                raise InputError(f"the file of site {changed[0]} has changed since {self.path} began; start a new run")
+
+    def keep_inputs(self, digests: dict[str, str], preparation: Preparation) -> None:
+        self.write_json("inputs.json", _Inputs(VERSION, digests))
+        self._write("preparation.json", preparation.to_json().encode())
+
+    def preparation(self) -> Preparation | None:
+        path = self.path / "preparation.json"
+        try:
+            return Preparation.from_json(path.read_bytes()) if path.exists() else None
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+
+    def write_json(self, name: str, content: Any) -> None:
+        self._write(name, msgspec.json.format(msgspec.json.encode(content)) + b"\n")
+
+    def _write(self, name: str, content: bytes, overwrite: bool = True) -> None:
+        with atomic_write(self.path / name, overwrite=overwrite) as file:
+            file.write(content)
+
+    def _read(self, name: str, kind: Any) -> Any:
+        try:
+            return msgspec.json.decode((self.path / name).read_bytes(), type=kind)
+        except msgspec.DecodeError as error:
+            raise InputError(f"{self.path / name} is damaged: {error}") from None

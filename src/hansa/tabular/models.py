@@ -1,0 +1,52 @@
+"""The models for a table. Each is a plain `nn.Sequential`, so its weights load without Hansa."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hansa.metrics import Task
+from hansa.prepare import Preparation
+
+Architecture: TypeAlias = Callable[[int, int], nn.Module]  # from the numbers of inputs and outputs
+
+
+def mlp(inputs: int, outputs: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(inputs, 64), nn.SiLU(), nn.Linear(64, 32), nn.SiLU(), nn.Linear(32, outputs))
+
+
+def linear(inputs: int, outputs: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(inputs, outputs))
+
+
+ARCHITECTURES: dict[str, Architecture] = {"mlp": mlp, "linear": linear}
+
+
+def model_for(architecture: Architecture, preparation: Preparation) -> nn.Module:
+    """Gives a logit for each class. For a regression, a frozen last layer turns a standard score into label units."""
+    if preparation.kind != "regression":
+        return architecture(preparation.width, len(preparation.classes))
+    body, units = architecture(preparation.width, 1), nn.Linear(1, 1).requires_grad_(False)
+    units.weight.fill_(preparation.label_scale)
+    units.bias.fill_(preparation.label_mean)
+    return body.append(units) if type(body) is nn.Sequential else nn.Sequential(body, units)
+
+
+def task_of(preparation: Preparation) -> Task:
+    return Task(preparation.kind, len(preparation.classes))
+
+
+def loss_for(preparation: Preparation) -> Callable[[Tensor, Tensor], Tensor]:
+    return _StandardisedError(preparation.label_scale) if preparation.kind == "regression" else F.cross_entropy
+
+
+@dataclass(frozen=True)
+class _StandardisedError:
+    """The mean squared error in units of the label's variance, so that one learning rate suits any label."""
+
+    scale: float
+
+    def __call__(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return ((outputs - labels) / self.scale).square().mean()
