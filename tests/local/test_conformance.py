@@ -251,3 +251,15 @@ def test_arrays_and_tensor_datasets_are_tensors(engine):
     mixed = [forms[index % 3](*client) for index, client in enumerate(data)]
     run = plain.job().run(hansa.Simulator(mixed, engine=engine), rounds=3)
     plain.assert_same_model(run.model, plain.fed_avg(plain.mlp, data))
+
+
+@pytest.mark.parametrize("order", [1, 2, torch.inf])
+def test_norms_of_factored_updates_are_those_of_the_loop(order):
+    def norms(update, weight):
+        hansa.measure(norms=[hansa.gather(hansa.norm(update, each)) for each in (order, 2)])
+        return hansa.mean(update, weight)
+
+    job = plain.job(Wide, aggregate=norms)
+    loop, stacked = (job.run(hansa.Simulator(plain.clients(), engine=engine), 1) for engine in ENGINES[:2])
+    torch.testing.assert_close(*(run.history[0].measurements for run in (stacked, loop)), rtol=1e-4, atol=0)
+    plain.assert_same_model(stacked.model, loop.model)

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_WORTH_A_CALL = 2**15  # entries
+
 
 def wide(dtype: torch.dtype) -> torch.dtype:
     """Gives the type in which to add values up: at least float32, or int64."""
@@ -70,6 +72,7 @@ class Product(Block):
 
     def __init__(self, terms: Sequence[Term]) -> None:
         self.terms = terms
+        self._norms: dict[float, Tensor] = {}
 
     @cached_property
     def _joined(self) -> Term:
@@ -101,10 +104,22 @@ class Product(Block):
         return bound
 
     def norms(self, order: float) -> Tensor:
-        if order != 2 or self._written_out:
-            return super().norms(order)
         _, left, right = self._joined
-        return (left @ left.mT).mul_(right @ right.mT).sum((1, 2)).clamp_(min=0).sqrt_()
+        if order == 2 and not self._written_out:
+            return (left @ left.mT).mul_(right @ right.mT).sum((1, 2)).clamp_(min=0).sqrt_()
+        if not self._written_out and left.is_cpu and left.shape[2] * right.shape[2] >= _WORTH_A_CALL:
+            self._write_out_measuring()
+        return self._norms[order] if order in self._norms else super().norms(order)
+
+    def _write_out_measuring(self) -> None:
+        """Takes each matrix's norms while it is still in the cache."""
+        _, left, right = self._joined
+        self.dense, found = left.new_empty(len(left), left.shape[2], right.shape[2]), []
+        for matrix, first, second in zip(self.dense, left.mT, right, strict=True):
+            entries = torch.mm(first, second, out=matrix).view(-1)
+            found += [*entries.aminmax(), entries.dot(entries)]
+        least, most, squares = torch.stack(found).view(-1, 3).T
+        self._norms = {math.inf: torch.maximum(most, -least), 2: squares.sqrt()}
 
     def add_to(self, total: Tensor, factors: Tensor | None) -> None:
         if self._written_out:
