@@ -1,18 +1,22 @@
 """A job: a model and how to train it, with nothing about where."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import KW_ONLY, asdict, dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from hansa import aggregate as aggregators
-from hansa.core.cohort import PerClient, Runtime
+from hansa.core.cohort import PerClient, Remote, Runtime
+from hansa.core.computation import Computation
 from hansa.core.operators import broadcast
+from hansa.core.plain import to_plain
 from hansa.core.process import MeasuredProcess
+from hansa.core.types import as_type
 from hansa.core.value import Value
 from hansa.errors import InputError, require_count
 from hansa.files import PathLike
@@ -24,14 +28,16 @@ from hansa.learning.folder import RunFolder
 from hansa.learning.history import Criterion, Record
 from hansa.learning.round import Algorithm
 from hansa.learning.run import Progress, Run
-from hansa.learning.settings import describe
+from hansa.learning.settings import describe, describe_model
 from hansa.learning.warm_start import Source, slots_of, warmed
 from hansa.learning.work import local_steps
 from hansa.local.network import Network, Selection
 from hansa.local.training import LocalTraining
+from hansa.manifest import Manifest, hash_sources
 from hansa.metrics import Task, resolve
 from hansa.metrics.sets import Choice
 from hansa.runs.releases import ReleaseManager
+from hansa.runtime.flows import flows_of
 from hansa.stop import Patience
 
 _TASKS = ("auto", "binary", "multi", "regression")
@@ -91,6 +97,16 @@ class Job:
         chosen = resolve(self.metrics) if self.metrics else None
         return Evaluator(self._network, self.train, chosen, self.task, seed=self.seed)
 
+    @property
+    def computations(self) -> dict[str, Computation]:
+        """All that a coordinator can ask of a site, by purpose."""
+        return {"training": self.process.next} | self._evaluator.computations
+
+    def manifest(self, sources: Iterable[str | Path] = ()) -> Manifest:
+        """Lists all that can leave a site. Functions count by name only, unless their files are among `sources`."""
+        settings = describe(self) | {"model": describe_model(self._network), "sources": hash_sources(sources)}
+        return Manifest(settings, flows_of(self.computations))
+
     def run(
         self,
         sites: Runtime,
@@ -101,6 +117,7 @@ class Job:
         validate: Runtime | None = None,
         validate_every: int = 1,
         best: str = "loss",
+        keep: str = "last",
         stop: Callable[[Sequence[Record]], bool] | None = None,
         trackers: Sequence[ReleaseManager] = (),
         checkpoint_every: int | None = None,
@@ -111,12 +128,15 @@ class Job:
 
         With `out` the run is stored in that folder, and a run already there goes on. Every `validate_every` rounds
         the model is scored on the `validate` sites, and the job's `metrics` on the round's cohort. `best` is the score
-        that picks `run.best_model`. `start` is a model, run or folder to begin from. `extra` is a dict of the caller's
-        that is stored with each checkpoint, and refilled on resuming.
+        that picks `run.best_model`. `keep` says which of the best and the last is `run.model`. `start` is a model, run
+        or folder to begin from. `extra` is a dict of the caller's that is stored with each checkpoint, and refilled on
+        resuming.
         """
         require_count("rounds", rounds, least=0)
         require_count("validate_every", validate_every)
         require_count("checkpoint_every", 1 if checkpoint_every is None else checkpoint_every)
+        if keep not in ("last", "best"):
+            raise InputError(f"`keep` must be 'last' or 'best', not {keep!r}")
         if isinstance(stop, Patience) and validate is None:
             raise InputError("`Patience` watches validation scores; pass the sites to score as `validate`")
         settings = {
@@ -130,20 +150,31 @@ class Job:
             *(stop, listeners, folder, checkpoint_every, extra),
         )
         with ExitStack() as stack:
-            stack.enter_context(sites)
+            stack.enter_context(self._declared(sites))
             if validate is not None:
-                stack.enter_context(_runtime("validate", validate))
+                stack.enter_context(self._declared(_runtime("validate", validate)))
             if folder:
                 stack.enter_context(folder.claimed(settings))
-            progress = self._resumed(folder, rounds) or self._begun(start, settings, extra)
-            history = folder.history(progress.round) if folder else []
-            extra |= progress.extra
-            progress = driver.run(progress, history, rounds)
+            # The first state gets no name here, which would keep a copy of the model alive.
+            progress, history = driver.run(self._resumed(folder, rounds) or self._begun(start, settings, extra), rounds)
             names = {sites.name(client): client for client in sites.members} if self._network.personal else {}
-            run = Run(history, progress.round < rounds, progress, self._network, settings, names)
+            run = Run(history, progress.round < rounds, keep, progress, self._network, settings, names)
             if folder:
                 folder.finish(run)
+            if isinstance(sites, Remote):
+                self._deliver(run.model_slots, sites)
         return run
+
+    def _declared(self, sites: Runtime) -> Runtime:
+        if isinstance(sites, Remote):
+            sites.declare(self.manifest)
+        return sites
+
+    def _deliver(self, slots: dict[str, Any], sites: Remote) -> None:
+        """Real sites end with the shared tensors, and a token for their own personal ones."""
+        shared, personal = as_type([self._network.weights, self._network.buffers]), slots.get("personal", PerClient())
+        tokens = {sites.name(client): kept for client, kept in personal.values.items() if isinstance(kept, str)}
+        sites.deliver([to_plain(shared, [slots["weights"], slots["buffers"]]), tokens])
 
     def _resumed(self, folder: RunFolder | None, rounds: int) -> Progress | None:
         progress = folder.latest(self.process.initialize()) if folder else None
@@ -160,18 +191,21 @@ class Job:
     def evaluate(self, model: nn.Module | Run, sites: Runtime, *, fine_tune: Training | None = None) -> Evaluation:
         """Scores a model at every site. Given a run, each site uses its own personal layers.
 
+        Real sites give only the pooled scores here; each has its own at the end of its `join`.
         With `fine_tune`, each site's data is a pair: it trains on the first part, and is scored on the second.
         """
         if isinstance(model, Run):
-            slots = model.state
+            slots = model.model_slots
         elif isinstance(model, nn.Module):
             slots = slots_of(model, self._network)
             slots["personal"] = PerClient(default=slots["personal"])
         else:
             raise InputError(f"`evaluate` takes a torch.nn.Module or a run, not a {type(model).__name__}")
+        if (is_remote := isinstance(sites, Remote)) and fine_tune:
+            raise InputError("`fine_tune` is not part of the job, so real sites would refuse it; use it in simulation")
         evaluator = replace(self._evaluator, fine_tune=fine_tune) if fine_tune else self._evaluator
-        with _runtime("sites", sites):
-            return evaluator(slots, sites, per_site=True)
+        with self._declared(_runtime("sites", sites)):
+            return evaluator(slots, sites, per_site=not is_remote)
 
 
 def _runtime(name: str, sites: Any) -> Runtime:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from hansa.core.exchange import Exchange, Reply
 from hansa.core.steps import Host
+from hansa.manifest import Manifest
 
 # Larger chunks need fewer calls, but what they go through repeatedly should stay in the processor's last cache.
 CHUNK_BYTES = 48 * 2**20
@@ -72,6 +73,26 @@ class Runtime(Cohort):
     def settings(self) -> dict[str, Any]:
         """What must stay the same for a stored run to go on."""
         return {"clients": len(self.members)}
+
+
+class Remote(Runtime):
+    """Real sites. Each has its own copy of the job, and what a client keeps never comes to the server."""
+
+    @abstractmethod
+    def declare(self, manifest: Callable[[], Manifest]) -> None:
+        """Gives the manifest that the sites must agree with, unless there is one already."""
+
+    @abstractmethod
+    def deliver(self, result: Any) -> None:
+        """Sets the plain value that the sites receive at the end."""
+
+    @abstractmethod
+    def retain(self, state: Any) -> None:
+        """Lets the sites delete what they have kept so far, except what this tree of slots stands for."""
+
+    @abstractmethod
+    def everyone(self) -> Remote:
+        """Gives the same sites, for a computation that must wait for all of them."""
 
 
 @dataclass

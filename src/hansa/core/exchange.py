@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,12 +15,14 @@ from hansa.core import types
 from hansa.core.columns import Column, Listed, Same, to_device
 from hansa.core.conform import conform
 from hansa.core.graph import Guard, Node
-from hansa.core.steps import Chunk, Host, Step
-from hansa.core.types import OpaqueType
+from hansa.core.inference import name_of
+from hansa.core.steps import Chunk, Function, Host, Step
+from hansa.core.types import OpaqueType, Type
 from hansa.randomness import CPU
 
 # Some clients, and for each of the exchange's `reads` their values.
 Group = tuple[Sequence[int], Sequence[Sequence[Any]]]
+Columns = dict[Node, Column]
 
 
 @dataclass
@@ -30,6 +33,13 @@ class Reply:
     kept: dict[int, list[Any]] = field(default_factory=dict)
     absent: dict[int, str] = field(default_factory=dict)  # why a client is not in the totals
     notes: dict[str, str] = field(default_factory=dict)
+
+
+class Contribution(NamedTuple):
+    """One client's value for each of an exchange's `reductions`, and for each of its `keeps`."""
+
+    sent: list[Any]
+    kept: list[Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,32 +60,69 @@ class Exchange:
     def steps(self) -> list[Step]:
         return [node.op for node in self.work if isinstance(node.op, Step)]
 
+    @cached_property
+    def guards(self) -> list[Guard]:
+        return [node.op for node in self.work if isinstance(node.op, Guard)]
+
+    @cached_property
+    def sent_types(self) -> list[Type]:
+        return [node.inputs[0].member for node in self.reductions]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Is the same for every party that traces the same job. It covers names and types, not the code of steps."""
+        given, done = self.message + self.reads, self.work + self.reductions
+        number = {node: position for position, node in enumerate(given + done)}
+        lines = [str(node.type) for node in given]
+        lines += [f"{_label(node.op)} {[number[source] for source in node.inputs]} {node.type}" for node in done]
+        return hashlib.sha256("\n".join([*lines, str([number[node] for node in self.keeps])]).encode()).hexdigest()
+
+    def contribute(self, host: Host, message: Sequence[Any], client: int, held: Sequence[Any]) -> Contribution | Guard:
+        """Runs one client's side and reduces nothing. A client that withdraws gives the guard that stopped it."""
+        chunk, absent = Chunk(host, [client]), dict[int, str]()
+        columns = self._columns(chunk, to_device(list(message), host.device), [[value] for value in held])
+        chunk, columns = self._work(chunk, columns, absent)
+        if absent:
+            return Guard(absent[client])
+        sent = [columns[node.inputs[0]].each()[0] for node in self.reductions]
+        return Contribution(sent, [columns[node].each()[0] for node in self.keeps])
+
+    def accumulate(self, host: Host, totals: list[Any], client: int, sent: Sequence[Any]) -> None:
+        """Adds what one client contributed."""
+        with host.acting_for(client):
+            for position, (node, value) in enumerate(zip(self.reductions, sent, strict=True)):
+                totals[position] = node.op.accumulate(Chunk(host, [client]), totals[position], Listed([value]))
+
     def serve(self, host: Host, message: Sequence[Any], groups: Iterable[Group]) -> Reply:
         """Runs the clients' side, one group at a time, and accumulates as it goes."""
         message = to_device(list(message), host.device)
         reply = Reply([to_device(node.op.zero(), host.device) for node in self.reductions])
         for clients, held in groups:
             chunk = Chunk(host, clients)
-            columns: dict[Node, Column] = {
-                node: Same(value, len(chunk)) for node, value in zip(self.message, message, strict=True)
-            }
-            columns |= {node: _checked(chunk, node, values) for node, values in zip(self.reads, held, strict=True)}
-            self._work(chunk, columns, reply)
+            self._reduce(*self._work(chunk, self._columns(chunk, message, held), reply.absent), reply)
         reply.totals, reply.notes = to_device(reply.totals, CPU), dict(host.notes)
         return reply
 
-    def _work(self, chunk: Chunk, columns: dict[Node, Column], reply: Reply) -> None:
+    def _columns(self, chunk: Chunk, message: Sequence[Any], held: Sequence[Sequence[Any]]) -> Columns:
+        columns: Columns = {node: Same(value, len(chunk)) for node, value in zip(self.message, message, strict=True)}
+        return columns | {node: _checked(chunk, node, values) for node, values in zip(self.reads, held, strict=True)}
+
+    def _work(self, chunk: Chunk, columns: Columns, absent: dict[int, str]) -> tuple[Chunk, Columns]:
+        """Gives the clients that pass every guard, and their values."""
         for node in self.work:
             if not isinstance(node.op, Guard):
                 columns[node] = node.op.many(chunk, *(columns[source] for source in node.inputs))
             elif not all(passed := columns[node.inputs[0]].stacked().tolist()):
-                reply.absent |= {
-                    client: node.op.reason for client, ok in zip(chunk.clients, passed, strict=True) if not ok
-                }
+                absent |= {client: node.op.reason for client, ok in zip(chunk.clients, passed, strict=True) if not ok}
                 if not (staying := [position for position, ok in enumerate(passed) if ok]):
-                    return
+                    return Chunk(chunk.host, []), {}
                 chunk = Chunk(chunk.host, [chunk.clients[position] for position in staying])
                 columns = {source: column.take(staying) for source, column in columns.items()}
+        return chunk, columns
+
+    def _reduce(self, chunk: Chunk, columns: Columns, reply: Reply) -> None:
+        if not chunk:
+            return
         for position, node in enumerate(self.reductions):
             reply.totals[position] = node.op.accumulate(chunk, reply.totals[position], columns[node.inputs[0]])
         if self.keeps:
@@ -92,6 +139,12 @@ class Exchange:
             merged.absent |= other.absent
             merged.notes = other.notes | merged.notes
         return merged
+
+
+def _label(op: Any) -> str:
+    if isinstance(op, Function):
+        return name_of(op.function)
+    return op.reason if isinstance(op, Guard) else type(op).__name__
 
 
 def _checked(chunk: Chunk, node: Node, values: Sequence[Any]) -> Column:

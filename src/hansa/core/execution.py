@@ -38,13 +38,25 @@ def execute(
         values |= {node: node.op.report(total) for node, total in zip(exchange.reductions, reply.totals, strict=True)}
         for position, node in enumerate(exchange.keeps):
             values[node] = PerClient({client: kept[position] for client, kept in reply.kept.items()})
-    _run_at_server(plan.update, values)
+        reply.totals.clear()
+    _update(plan.update, values, results)
     return [_result(node, values, attendance.counted) for node in results], attendance
 
 
 def _run_at_server(nodes: Iterable[Node], values: dict[Node, Any]) -> None:
     for node in nodes:
         values[node] = node.op(*(values[source] for source in node.inputs))
+
+
+def _update(nodes: Sequence[Node], values: dict[Node, Any], results: Sequence[Node]) -> None:
+    """Drops each value after its last use, since many are as large as the model."""
+    last_user = {source: node for node in nodes for source in node.inputs}
+    wanted = {*results, *(source for node in results if isinstance(node.op, Remember) for source in node.inputs)}
+    for node in nodes:
+        _run_at_server([node], values)
+        for source in node.inputs:
+            if last_user[source] is node and source not in wanted:
+                values.pop(source, None)
 
 
 def _result(node: Node, values: dict[Node, Any], counted: Sequence[int]) -> Any:

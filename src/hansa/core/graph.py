@@ -71,6 +71,7 @@ class Trace:
     slots: dict[str, Any] | None = None
     measurements: dict[str, Any] = field(default_factory=dict)
     scope: str = ""
+    about: str = ""
     _taken: set[tuple[str, str]] = field(default_factory=set)
 
     def add(self, op: Any, inputs: tuple[Node, ...], type_: Type) -> Node:
@@ -115,6 +116,17 @@ def tracing(trace: Trace | None) -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
+
+
+@contextmanager
+def about(words: str) -> Iterator[None]:
+    """Says, for the manifest, what the values are that leave the clients within a block."""
+    trace = current()
+    outer, trace.about = trace.about, words
+    try:
+        yield
+    finally:
+        trace.about = outer
 
 
 def operator(function: Callable[P, R]) -> Callable[P, R]:

@@ -12,14 +12,14 @@ from hansa.core.blocks import wide
 from hansa.core.conform import conform
 from hansa.core.graph import Guard, current, operator
 from hansa.core.inference import check_batched, generalise, infer
-from hansa.core.reducers import Custom, Extreme, Gather, Reducer, Sum, Tally
+from hansa.core.reducers import Custom, Extreme, Gather, Reducer, Sum, Tally, read_counts
 from hansa.core.steps import Broadcast, ClientNumber, Function, IsFinite, Norm, Scale
-from hansa.core.types import CLIENTS, SERVER, AtClients, AtServer, OpaqueType, Placement, TensorType, Type
+from hansa.core.types import CLIENTS, SERVER, AtClients, AtServer, OpaqueType, Placement, PlainForm, TensorType, Type
 from hansa.core.value import Value, apply, common_placement, placed_leaves, value, zip, zip_at
 from hansa.errors import DefinitionError, PlacementError
 
 FLOAT, INTEGER, BOOL = TensorType(torch.float32), TensorType(torch.int64), TensorType(torch.bool)
-COUNTS = OpaqueType("counts")
+COUNTS = OpaqueType("named counts and sums", PlainForm(dict, read_counts))
 
 
 def expect(at: Placement, nest: Any, user: str) -> Value:
@@ -135,6 +135,7 @@ def require(condition: Value, reason: str) -> None:
 
 
 def reduce(reducer: Reducer, given: Value, returns: Type) -> Value:
+    reducer.about = current().about
     return Value(current().add(reducer, (given.node,), AtServer(returns)))
 
 

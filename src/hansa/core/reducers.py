@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -26,6 +26,8 @@ class Reducer(ABC):
     """`accumulate` and `merge` own their first argument, and may change it."""
 
     type: Type  # of what each client sends
+    about: str = field(default="", init=False)  # this and `fate` are the manifest's words
+    fate: ClassVar[str] = "to be combined with the other sites'"
 
     @abstractmethod
     def zero(self) -> Any: ...
@@ -39,12 +41,24 @@ class Reducer(ABC):
     def report(self, total: Any) -> Any:
         return total
 
+    def check(self, total: Any, value: Any) -> None:
+        """Raises an InputError, which quotes none of it, for a value of the right type that would spoil the total."""
+        if not all(_is_finite(leaf) for leaf in tree.flatten(value) if isinstance(leaf, Tensor)):
+            raise InputError("a value is not finite")
+
     @property
     def bytes_sent(self) -> int | None:
         return types.nbytes(self.type)
 
 
+def _is_finite(leaf: Tensor) -> bool:
+    # A finite sum settles it, several times as fast as looking at each entry.
+    return not (leaf.is_floating_point() or leaf.is_complex()) or bool(leaf.sum().isfinite() or leaf.isfinite().all())
+
+
 class Sum(Reducer):
+    fate = "to be added up"
+
     def zero(self) -> Any:
         return [torch.zeros(leaf.size, dtype=wide(leaf.dtype)) for leaf in types.tensors(self.type)]
 
@@ -81,6 +95,10 @@ class Extreme(Reducer):
 
     largest: bool
 
+    def check(self, total: Any, value: Any) -> None:
+        if any(leaf.isnan().any() for leaf in tree.flatten(value)):
+            raise InputError("a value is NaN")
+
     def zero(self) -> Any:
         return None
 
@@ -96,6 +114,8 @@ class Extreme(Reducer):
 
 class Gather(Reducer):
     """Every client's value, stacked. Its memory grows with the cohort."""
+
+    fate = "to be set beside the other sites'"
 
     def zero(self) -> Any:
         return []
@@ -114,6 +134,13 @@ class Gather(Reducer):
 class Tally(Reducer):
     """A sum of dicts of tensors whose keys and shapes only the data reveals, such as a user's metrics."""
 
+    fate = Sum.fate
+
+    def check(self, total: Any, value: Any) -> None:
+        """Lets through what is not finite, which a score then shows as undefined."""
+        if any(name in total and total[name].shape != count.shape for name, count in value.items()):
+            raise InputError("a count has another shape than at the sites before")
+
     def zero(self) -> Any:
         return {}
 
@@ -129,6 +156,12 @@ class Tally(Reducer):
                 )
             total[name] = total.get(name, 0) + count.to(CPU, wide(count.dtype))
         return total
+
+
+def read_counts(plain: Any) -> dict[str, Tensor]:
+    if not (isinstance(plain, dict) and all(isinstance(c, Tensor) and not c.is_complex() for c in plain.values())):
+        raise TypeError("counts are a dict of real tensors")
+    return plain
 
 
 @dataclass(eq=False)

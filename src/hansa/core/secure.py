@@ -21,7 +21,7 @@ from hansa.core.conform import unpack
 from hansa.core.graph import operator
 from hansa.core.operators import reduce, summable
 from hansa.core.reducers import Reducer, narrow
-from hansa.core.steps import Chunk
+from hansa.core.steps import Chunk, Host
 from hansa.core.types import StructType, TensorType, Type
 from hansa.core.value import Value
 from hansa.errors import DefinitionError, InputError
@@ -78,6 +78,13 @@ class SecureSum(Reducer):
                 f"clip the values, or raise `{self.bound_name}`"
             )
         return terms
+
+    def check(self, total: Any, value: Any) -> None:
+        for position, leaf in enumerate(tree.flatten(value)):
+            try:
+                self.encode(Chunk(Host(), [0]), position, leaf[None])
+            except InputError:
+                raise InputError("a value is outside the range of its secure sum") from None
 
     def zero(self) -> Any:
         return 0, [torch.zeros(leaf.size, dtype=torch.int64) for leaf in types.tensors(self.type)]

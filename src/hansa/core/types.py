@@ -143,11 +143,23 @@ class SequenceType(Type):
         return f"{self.element}*"
 
 
+@dataclass(frozen=True)
+class PlainForm:
+    """Writes a value as lists, dicts, scalars and tensors. `read` raises TypeError or ValueError for anything else."""
+
+    write: Callable[[Any], Any]
+    read: Callable[[Any], Any]
+
+
 @dataclass(frozen=True, repr=False)
 class OpaqueType(Type):
-    """A Python value that Hansa passes on without looking inside, such as a client's Dataset."""
+    """A Python value that Hansa passes on without looking inside, such as a client's Dataset.
+
+    Only with a `form` can it cross between real sites.
+    """
 
     name: str
+    form: PlainForm | None = field(default=None, compare=False)
 
     def accepts(self, source: Type) -> bool:
         return source == self

@@ -3,10 +3,11 @@
 import copy
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from hansa.core.cohort import Cohort, Runtime
+from hansa.core.cohort import Cohort, Remote, Runtime
 from hansa.core.process import MeasuredProcess
 from hansa.errors import NoClientsError
 from hansa.learning.evaluation import Evaluator
@@ -34,8 +35,10 @@ class Driver:
     checkpoint_every: int | None
     extra: dict[str, Any]
 
-    def run(self, progress: Progress, history: list[Record], rounds: int) -> Progress:
-        """Adds to the history. However it ends, the last whole round is in the folder."""
+    def run(self, progress: Progress, rounds: int) -> tuple[Progress, list[Record]]:
+        """Goes on from some progress, and gives all the history. However it ends, the last whole round is stored."""
+        history = self.folder.history(progress.round) if self.folder else []
+        self.extra |= progress.extra
         due = time.monotonic() + _CHECKPOINT_SECONDS
         try:
             while progress.round < rounds and not self.has_stopped(history):
@@ -51,10 +54,18 @@ class Driver:
                     began = time.monotonic()
                     self.folder.save(progress)
                     due = time.monotonic() + max(_CHECKPOINT_SECONDS, (time.monotonic() - began) / _CHECKPOINT_SHARE)
+                    self._release(progress)
+                elif not self.folder:
+                    self._release(progress)
         finally:
             if self.folder:
                 self.folder.save(progress)
-        return progress
+        return progress, history
+
+    def _release(self, progress: Progress) -> None:
+        """Once the run can no longer go back behind this progress, the sites need nothing older."""
+        if isinstance(self.sites, Remote):
+            self.sites.retain([progress.state, progress.best])
 
     def has_stopped(self, history: Sequence[Record]) -> bool:
         return bool(history and self.stop and self.stop(history))
@@ -80,7 +91,8 @@ class Driver:
             notes=attendance.notes,
         )
         if number % self.validate_every == 0 or number == rounds:
-            record = self._scored(record, output.state, cohort)
+            with suppress(NoClientsError):  # a round that has landed stands, also if too few sites score it
+                record = self._scored(record, output.state, cohort)
         return output.state, replace(record, seconds=time.perf_counter() - began)
 
     def _scored(self, record: Record, state: dict[str, Any], cohort: Cohort) -> Record:

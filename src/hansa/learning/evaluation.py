@@ -4,14 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from hansa import metrics
 from hansa.core import operators
 from hansa.core.cohort import Cohort, PerClient
+from hansa.core.columns import Column
+from hansa.core.computation import Computation
+from hansa.core.graph import about
 from hansa.core.operators import COUNTS
+from hansa.core.plain import record_form
 from hansa.core.process import MeasuredProcess
+from hansa.core.steps import Chunk
 from hansa.core.types import CLIENTS, AtClients, AtServer, OpaqueType
 from hansa.core.value import Value, apply, zip_at
 from hansa.errors import ClientError, InputError
@@ -19,10 +24,12 @@ from hansa.learning.client import Client, Training
 from hansa.learning.round import DATA
 from hansa.local.evaluation import LOSS, LOSS_ROWS, Count, Counts, reading_for
 from hansa.local.network import Network
+from hansa.local.steps import ModelStep
 from hansa.local.training import LocalTraining
 from hansa.metrics import MetricSet, Score, Task
 
-_SCORES = OpaqueType("scores")
+_SCORES, _TASK = OpaqueType("scores"), OpaqueType("task", record_form(Task | None))
+_SCORING = "the sums behind the loss and the metrics, such as counts by class and score"
 
 
 @dataclass(frozen=True)
@@ -54,33 +61,39 @@ class Evaluator:
     task: Task | str
     fine_tune: Training | None = None
     seed: int = 0
-    _processes: dict[Any, MeasuredProcess] = field(default_factory=dict, init=False)
+
+    @property
+    def computations(self) -> dict[str, Computation]:
+        """All that it asks of real sites, by purpose."""
+        must_infer = self._needs_task and not isinstance(self.task, Task)
+        return ({"finding the task": self._evidence.next} if must_infer else {}) | {"evaluation": self._pooled.next}
 
     def __call__(self, model: Mapping[str, Any], sites: Cohort, *, per_site: bool) -> Evaluation:
         """`model` has the slots `weights` and `buffers`, and perhaps `personal`."""
-        task, chosen = self._agree(model, sites)
-        finish = partial(_finish, chosen, task)
-        finish_each = finish if per_site else None
-        total, own = self._run((task, per_site), model, sites, partial(chosen.count, task=task), finish_each)
+        task = self._agree(model, sites)
+        total, own = self._run(self._by_site if per_site else self._pooled, task, model, sites)
         if not total:
             raise InputError("the sites have no rows to evaluate on")
         scores = {sites.name(client): scores for client, scores in sorted(own.values.items())} if per_site else {}
-        return Evaluation(finish(total), scores, task)
+        return Evaluation(self._finish(task, total), scores, task)
 
-    def _agree(self, model: Mapping[str, Any], sites: Cohort) -> tuple[Task | None, MetricSet]:
-        """Settles the task from each site's first batch, and then the metrics."""
-        if self.chosen and not self.chosen.needs_task:
-            return None, self.chosen
+    @property
+    def _needs_task(self) -> bool:
+        return not self.chosen or self.chosen.needs_task
+
+    def _agree(self, model: Mapping[str, Any], sites: Cohort) -> Task | None:
+        """Settles the task from each site's first batch."""
+        if not self._needs_task:
+            return None
         try:
-            task = self.task if isinstance(self.task, Task) else self._infer(model, sites, self.task)
+            return self.task if isinstance(self.task, Task) else self._infer(model, sites, self.task)
         except (InputError, ClientError):
             if self.chosen or self.task != "auto" or not isinstance(self.train, LocalTraining):
                 raise
-            return None, metrics.resolve([])  # nobody asked for more than the loss
-        return task, self.chosen or metrics.resolve(metrics.default_metrics(task))
+            return None  # nobody asked for more than the loss
 
     def _infer(self, model: Mapping[str, Any], sites: Cohort, kind: str) -> Task:
-        evidence, _ = self._run("evidence", model, sites, metrics.evidence, None, 1)
+        evidence, _ = self._run(self._evidence, None, model, sites)
         if not evidence:
             raise InputError("the sites have no rows to evaluate on")
         loss = getattr(self.train, "loss", None)
@@ -89,27 +102,49 @@ class Evaluator:
         takes_logits = True if "logits" in name or name.startswith("crossentropy") else None
         return metrics.infer_task({n: c for n, c in evidence.items() if n not in (LOSS, LOSS_ROWS)}, kind, takes_logits)
 
-    def _run(self, name: Any, model: Mapping[str, Any], sites: Cohort, *how: Any) -> Any:
-        if name not in self._processes:
-            self._processes[name] = self._define(*how)
-        process = self._processes[name]
+    def _metrics(self, task: Task | None) -> MetricSet:
+        return self.chosen or metrics.resolve(metrics.default_metrics(task) if task else [])
+
+    def _finish(self, task: Task | None, counts: Counts) -> dict[str, Score]:
+        return _finish(self._metrics(task), task, counts)
+
+    def _run(self, process: MeasuredProcess, task: Task | None, model: Mapping[str, Any], sites: Cohort) -> Any:
         personal = model.get("personal", PerClient(default=self.network.personal))
         personal = personal if self.network.personal else {}
-        return process.next(process.initialize(), model["weights"], model["buffers"], personal, sites).result
+        return process.next(process.initialize(), task, model["weights"], model["buffers"], personal, sites).result
 
-    def _define(
-        self, count: Callable[[Any, Any], Counts], finish: Callable[[Counts], Any] | None, steps: int | None = None
-    ) -> MeasuredProcess:
-        step = Count(self.network, reading_for(self.train, steps), isinstance(self.train, LocalTraining), count)
+    @cached_property
+    def _evidence(self) -> MeasuredProcess:
+        return self._define(self._count(metrics.evidence, 1), "counts of the kinds of labels and outputs in one batch")
 
-        def evaluate(weights: Value, buffers: Value, personal: Value, data: Value) -> Any:
+    @cached_property
+    def _pooled(self) -> MeasuredProcess:
+        return self._define(self._scoring, _SCORING)
+
+    @cached_property
+    def _by_site(self) -> MeasuredProcess:
+        return self._define(self._scoring, _SCORING, per_site=True)
+
+    @cached_property
+    def _scoring(self) -> _Scoring:
+        return _Scoring(lambda task: self._count(partial(self._metrics(task).count, task=task)))
+
+    def _count(self, count: Callable[[Any, Any], Counts], steps: int | None = None) -> Count:
+        return Count(self.network, reading_for(self.train, steps), isinstance(self.train, LocalTraining), count)
+
+    def _define(self, step: ModelStep, words: str, per_site: bool = False) -> MeasuredProcess:
+        def evaluate(task: Value, weights: Value, buffers: Value, personal: Value, data: Value) -> Any:
             held = {"weights": operators.broadcast(weights), "buffers": operators.broadcast(buffers)}
             held |= {"personal": personal, "data": data}
-            counts = apply(step, [zip_at(self._fine_tuned(weights, held) if self.fine_tune else held, CLIENTS)], COUNTS)
-            return operators.tally(counts), finish and operators.map(finish, counts, returns=_SCORES)
+            held, task = self._fine_tuned(weights, held) if self.fine_tune else held, operators.broadcast(task)
+            counts = apply(step, [zip_at(held, CLIENTS), task], COUNTS)
+            with about(words):
+                total = operators.tally(counts)
+            return total, operators.map(self._finish, task, counts, returns=_SCORES) if per_site else None
 
         network = self.network
-        parameters = {"weights": AtServer(network.weights), "buffers": AtServer(network.buffers)}
+        parameters = {"task": AtServer(_TASK), "weights": AtServer(network.weights)}
+        parameters |= {"buffers": AtServer(network.buffers)}
         parameters |= {"personal": AtClients(network.personal, all_equal=not network.personal), "data": DATA}
         return MeasuredProcess.traced(evaluate, parameters, self.seed)
 
@@ -123,6 +158,28 @@ class Evaluator:
         return {
             part: held[part] - by if getattr(self.network, part) else held[part] for part, by in changes.items()
         } | {"data": test}
+
+
+@dataclass(eq=False)
+class _Scoring(ModelStep):
+    """Takes the task as its second argument, so that a site can derive the graph before the task is known."""
+
+    count_for: Callable[[Task | None], Count]
+    _counts: dict[Task | None, Count] = field(default_factory=dict, init=False)
+
+    def cost(self, examples: int) -> int:
+        return self._count(None).cost(examples)
+
+    def __call__(self, *values: Any) -> Any:
+        return self._count(values[1])(values[0])
+
+    def many(self, chunk: Chunk, *columns: Column) -> Column:
+        return self._count(columns[1].each()[0]).many(chunk, columns[0])
+
+    def _count(self, task: Task | None) -> Count:
+        if task not in self._counts:
+            self._counts[task] = self.count_for(task)
+        return self._counts[task]
 
 
 def _half(position: int, data: Any) -> Any:

@@ -10,6 +10,7 @@ from torch import Tensor
 from hansa import tree
 from hansa.aggregate import Aggregator
 from hansa.core import operators
+from hansa.core.graph import about
 from hansa.core.operators import COUNTS
 from hansa.core.process import MeasuredProcess
 from hansa.core.state import round_number, scope, state
@@ -48,22 +49,27 @@ class Algorithm:
             self.network, self.train, data, weights.value, operators.broadcast(buffers.value), own, self.weighted
         )
 
-        with scope("work"):
+        with scope("work"), about("what the algorithm sends beside the update"):
             trained = self.work(client, self.distribute(weights.value))
         if not isinstance(trained, Trained):
             raise DefinitionError("`work` must return what `client.train` gave, changed with `dataclasses.replace`")
         weight = client.weight(trained)
-        update = self.aggregate(trained.update, weight)
+        with about("the model's update, its weight, or a measure of it"):
+            update = self.aggregate(trained.update, weight)
         with scope("finalize"):
             weights.set(self.finalize(weights.value, update))
 
         # Buffers are statistics, not gradients: no clipping, momentum or learning rate may touch them.
         if self.network.buffers:
-            change = operators.mean(trained.buffers, weight)
+            with about("the change in the model's buffers, or its weight"):
+                change = operators.mean(trained.buffers, weight)
             buffers.set(operators.map(_changed_buffers, buffers.value, change, returns=buffers.value.member))
         if personal:
             personal.set(own - trained.personal)
-        return {"examples": operators.sum(trained.examples), "metrics": self._metrics(trained, weight)}
+        with about("the number of examples"):
+            examples = operators.sum(trained.examples)
+        with about("the training loss or metrics, or their weight"):
+            return {"examples": examples, "metrics": self._metrics(trained, weight)}
 
     def _metrics(self, trained: Trained, weight: Value) -> Any:
         if isinstance(self.train, LocalTraining):

@@ -25,10 +25,11 @@ class Progress:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Run:
-    """`model` is the model after the last round, on the CPU. `history` has one record a round."""
+    """`history` has one record a round. `model` is `last_model` or `best_model`, as `keep` asked, on the CPU."""
 
     history: list[Record]
     stopped_early: bool
+    keep: str
     _progress: Progress
     _network: Network
     _settings: dict[str, Any]
@@ -36,11 +37,19 @@ class Run:
 
     @property
     def state(self) -> dict[str, Any]:
-        """The state of the job's process, by slot."""
+        """The state of the job's process after the last round, by slot."""
         return self._progress.state
 
-    @cached_property
+    @property
+    def model_slots(self) -> dict[str, Any]:
+        return (self.keep == "best" and self._progress.best) or self.state
+
+    @property
     def model(self) -> nn.Module:
+        return self.best_model if self.keep == "best" else self.last_model
+
+    @cached_property
+    def last_model(self) -> nn.Module:
         return self._network.model(self.state["weights"], self.state["buffers"])
 
     @property
@@ -54,14 +63,15 @@ class Run:
         return self._network.model(slots["weights"], slots["buffers"])
 
     def model_of(self, client: int | str) -> nn.Module:
-        """Gives the last model with a client's personal layers. A client is given by its name or position."""
+        """Gives `model` with a client's personal layers. A client is given by its name or position."""
         if not self._network.personal:
             return self.model
-        if (position := self._names.get(client, client) if isinstance(client, str) else client) not in range(
-            self._settings["sites"]["clients"]
-        ):
+        position, slots = self._names.get(client, -1) if isinstance(client, str) else client, self.model_slots
+        if not 0 <= position < len(self._names):
             raise InputError(f"there is no client {client!r}")
-        return self._network.model(self.state["weights"], self.state["buffers"], self.state["personal"][position])
+        if isinstance(personal := slots["personal"][position], str):
+            raise InputError(f"the personal layers of {client!r} stay at that site, which ends with its own model")
+        return self._network.model(slots["weights"], slots["buffers"], personal)
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -72,7 +82,7 @@ class Run:
                 for name, score in getattr(record, kind).items():
                     found.setdefault(name, []).append([record.round, score])
         head = {"rounds": self._progress.round, "best_round": self.best_round, "stopped_early": self.stopped_early}
-        return head | series
+        return head | {"model": self.keep} | series
 
     def __repr__(self) -> str:
         return f"Run({self.history[-1] if self.history else 'no rounds'})"

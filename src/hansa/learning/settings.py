@@ -1,13 +1,18 @@
 """A job's settings in plain values, to tell whether a stored run is of the same job."""
 
 import dataclasses
+import hashlib
 import inspect
 import re
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
+import torch
+
 from hansa.aggregate import Chain
+from hansa.local.network import Network, tensors_of
+from hansa.manifest import mismatches
 
 
 def describe(setting: Any) -> Any:
@@ -30,10 +35,18 @@ def describe(setting: Any) -> Any:
     return (setting if inspect.isroutine(setting) or inspect.isclass(setting) else type(setting)).__name__
 
 
-def differences(stored: Any, current: Any, path: str = "") -> Iterator[str]:
-    if isinstance(stored, dict) and isinstance(current, dict):
-        for name in stored | current:
-            inner = f"{path}.{name}".strip(".")
-            yield from differences(stored.get(name, "the default"), current.get(name, "the default"), inner)
-    elif stored != current:
-        yield f"`{path}` was {stored}, and is now {current}"
+def describe_model(network: Network) -> dict[str, Any]:
+    """Gives the layers, the shapes, and a hash of the frozen parameters, which parties share without sending them."""
+    model, frozen = network.template, hashlib.sha256()
+    for parameter in model.parameters():
+        if not parameter.requires_grad:
+            frozen.update(parameter.contiguous().view(-1).view(torch.uint8).numpy().data)
+    return {
+        "layers": {name: type(layer).__name__ for name, layer in model.named_modules()},
+        "shapes": {name: list(tensor.shape) for name, tensor in tensors_of(model).items()},
+        "frozen": frozen.hexdigest(),
+    }
+
+
+def differences(stored: Any, current: Any) -> Iterator[str]:
+    return (f"`{path}` was {was}, and is now {now}" for path, was, now in mismatches(stored, current))

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from hansa.core import operators
-from hansa.core.cohort import Cohort
+from hansa.core.cohort import Cohort, Remote
 from hansa.core.computation import Computation, define
+from hansa.core.graph import about
+from hansa.core.plain import record_form
 from hansa.core.types import AtClients, OpaqueType, TensorType, Type
 from hansa.core.value import Value
 from hansa.data.tables import Table
@@ -19,18 +21,20 @@ from hansa.prepare.choice import choose_features
 from hansa.prepare.columns import Columns
 from hansa.prepare.features import Feature
 from hansa.prepare.label import choose_label
-from hansa.prepare.limits import MAX_FEATURES
+from hansa.prepare.limits import LEAST_ROWS, MAX_FEATURES
 from hansa.prepare.preparation import VERSION, Preparation
-from hansa.prepare.reducers import ENTRIES, United, exact_sum, union
+from hansa.prepare.reducers import United, entries_of, exact_sum, union
 from hansa.prepare.schema import Schema, list_sites, settle
-from hansa.prepare.survey import survey
+from hansa.prepare.survey import Profile, survey
 
-TABLE, SCHEMA, PREPARATION = OpaqueType("table"), OpaqueType("schema"), OpaqueType("preparation")
+TABLE, SCHEMA, PREPARATION = OpaqueType("table"), OpaqueType("schema", record_form(Schema)), OpaqueType("preparation")
+PROFILES, PAIRS = entries_of(len(Profile._fields)), entries_of(2)
 CENTRES = TensorType(torch.float64, (None, len(moments.Centre._fields)))
 
 
 def agree(sites: Mapping[str, Table] | Cohort, columns: Columns) -> Preparation:
     """Agrees on the task and the features without pooling rows. Rows with a blank label take no part."""
+    sites = sites.everyone() if isinstance(sites, Remote) else sites
     site_name = sites.name if isinstance(sites, Cohort) else list(sites).__getitem__
     if not (sites.members if isinstance(sites, Cohort) else sites):
         raise InputError("there is no site; give at least one table")
@@ -39,8 +43,7 @@ def agree(sites: Mapping[str, Table] | Cohort, columns: Columns) -> Preparation:
             sites if isinstance(sites, Cohort) else list(sites.values())
         )
     except _SiteInputError as error:
-        site, message = error.args
-        raise InputError(f"site {site_name(site)}: {message}") from None
+        raise InputError(f"site {site_name(error.args[0])}: {error}") from None
     if attendance.absent:
         raise ClientError(f"preparation needs every site, and {list_sites(attendance.absent)} dropped out; try again")
     return preparation
@@ -54,23 +57,31 @@ def agreement(columns: Columns, site_name: Callable[[int], str] = str) -> Comput
             arguments = (operators.client_number(), tables, *sent)
             return operators.map(partial(_on_labelled_rows, step, columns.label), *arguments, returns=returns)
 
-        profiles = union(at_sites(partial(survey, columns=columns), ENTRIES))
+        with about("each column's name, kind and number of filled cells"):
+            profiles = union(at_sites(partial(survey, columns=columns), PROFILES))
         schema = operators.map(partial(settle, columns=columns, site_name=site_name), profiles, returns=SCHEMA)
         agreed = operators.broadcast(schema)
 
-        classes = union(at_sites(partial(vocabulary.class_names, task=columns.task), ENTRIES, agreed))
-        common = union(at_sites(vocabulary.common_values, ENTRIES, agreed))
-        sums = exact_sum(at_sites(moments.centre_sums, moments.CENTRE_SUMS, agreed))
+        with about("the label's classes, however rare, with their numbers of rows"):
+            classes = union(at_sites(partial(vocabulary.class_names, task=columns.task), PAIRS, agreed))
+        with about(f"each column's commonest values that {LEAST_ROWS} or more rows hold, with their numbers of rows"):
+            common = union(at_sites(vocabulary.common_values, PAIRS, agreed))
+        with about("counts and sums of each column of numbers or dates"):
+            sums = exact_sum(at_sites(moments.centre_sums, moments.CENTRE_SUMS, agreed))
         centres = operators.map(moments.find_centres, sums, returns=CENTRES)
 
-        powers = exact_sum(at_sites(moments.power_sums, moments.POWER_SUMS, agreed, operators.broadcast(centres)))
+        with about("sums of powers of each column of numbers or dates"):
+            powers = exact_sum(at_sites(moments.power_sums, moments.POWER_SUMS, agreed, operators.broadcast(centres)))
         return operators.map(partial(_finish, columns), schema, classes, common, centres, powers, returns=PREPARATION)
 
     return define(prepare, {"tables": AtClients(TABLE)})
 
 
-class _SiteInputError(ClientError):
+class _SiteInputError(ClientError, InputError):
     """Carries a site's number and message through the runtime, which reports other errors as a crash."""
+
+    def __str__(self) -> str:
+        return self.args[1]
 
 
 def _on_labelled_rows(step: Callable[..., Any], label: str, site: Tensor, table: Table, *sent: Any) -> Any:
@@ -93,7 +104,7 @@ def _finish(
         features, more = choose_features(field, schema.label.filled, values[field.name], summaries.get(field.name))
         parts += features
         notices += more
-    preparation = Preparation(VERSION, label, columns.id, tuple(parts), notices)
+    preparation = Preparation(VERSION, label, columns.id, tuple(parts), notices, schema.label.filled)
     if not parts:
         raise InputError("; ".join(["no column is left to learn from", *notices[:10], "add columns or rows"]))
     if preparation.width > MAX_FEATURES:

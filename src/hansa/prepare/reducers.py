@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import torch
 
 from hansa.core import operators
 from hansa.core.columns import Column
 from hansa.core.reducers import Reducer
 from hansa.core.steps import Chunk
-from hansa.core.types import OpaqueType
+from hansa.core.types import OpaqueType, PlainForm
 from hansa.core.value import Value
 from hansa.errors import InputError
 from hansa.prepare.limits import MAX_CHARACTERS, MAX_ENTRIES
@@ -19,12 +20,25 @@ from hansa.prepare.limits import MAX_CHARACTERS, MAX_ENTRIES
 Entries = dict[tuple[str, ...], int]
 United = dict[tuple[str, ...], dict[int, int]]
 
-ENTRIES = OpaqueType(f"counts of up to {MAX_ENTRIES} entries, in strings of up to {MAX_CHARACTERS} characters")
 UNITED = OpaqueType("counts by entry and site")
+
+_Text = Annotated[str, msgspec.Meta(max_length=MAX_CHARACTERS)]
+_Rows = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
+
+
+def entries_of(strings: int) -> OpaqueType:
+    """The type of a site's entries, each of so many strings."""
+    entry = Annotated[tuple[_Text, ...], msgspec.Meta(min_length=strings, max_length=strings)]
+    listed = Annotated[list[tuple[entry, _Rows]], msgspec.Meta(max_length=MAX_ENTRIES)]
+    return OpaqueType(
+        f"counts of up to {MAX_ENTRIES} entries, each {strings} strings of up to {MAX_CHARACTERS} characters",
+        # Sorted, as the order in which a site met them could tell something of its rows.
+        PlainForm(lambda entries: sorted(entries.items()), lambda plain: dict(msgspec.convert(plain, listed))),
+    )
 
 
 def union(entries: Value) -> Value:
-    return operators.reduce(Union(ENTRIES), entries, UNITED)
+    return operators.reduce(Union(entries.member), entries, UNITED)
 
 
 def exact_sum(matrices: Value) -> Value:
@@ -33,7 +47,7 @@ def exact_sum(matrices: Value) -> Value:
 
 
 def bounded(entries: Entries) -> Entries:
-    """Holds a site to the size that `ENTRIES` states."""
+    """Holds a site to the size that `entries_of` states."""
     if len(entries) > MAX_ENTRIES:
         raise InputError(f"the columns have over {MAX_ENTRIES:,} categories in all; leave some out with --ignore")
     if long := next((text for entry in entries for text in entry if len(text) > MAX_CHARACTERS), None):
@@ -42,6 +56,8 @@ def bounded(entries: Entries) -> Entries:
 
 
 class Union(Reducer):
+    fate = "to be listed by site"
+
     def zero(self) -> United:
         return {}
 
@@ -64,6 +80,13 @@ class _Total:
 
 class ExactSum(Reducer):
     """Keeps the total as fractions, since adding floats in another order would change the last bits."""
+
+    fate = "to be added up"
+
+    def check(self, total: Any, value: Any) -> None:
+        super().check(total, value)
+        if total is not None and total.shape != value.shape:
+            raise InputError("a matrix has another height than at the sites before")
 
     def zero(self) -> None:
         return None

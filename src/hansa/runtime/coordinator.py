@@ -1,0 +1,198 @@
+"""The coordinator: a runtime whose clients are real sites."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+
+from hansa import tree
+from hansa.core.cohort import PerClient, Remote
+from hansa.core.exchange import Exchange, Reply
+from hansa.core.graph import Node
+from hansa.core.plain import to_plain
+from hansa.core.steps import Host
+from hansa.errors import HansaError, InputError, require_between, require_count
+from hansa.files import PathLike
+from hansa.manifest import Manifest
+from hansa.runtime.collecting import Collection
+from hansa.runtime.flows import RECEIPT, most_bytes
+from hansa.runtime.messages import MANIFEST, RESULT, TRAIN, VALIDATION, Needed, Question, Token
+from hansa.wire.hub import Hub
+from hansa.wire.identity import Identity
+
+_log = logging.getLogger("hansa")
+
+
+@dataclass
+class _Shared:
+    """What a coordinator has in common with its views."""
+
+    manifest: Manifest | None
+    hub: Hub | None = None
+    depth: int = 0
+    result: Any = None
+    newest: dict[int, int] = field(default_factory=dict)  # the last version that each site has reported
+    needed: dict[int, Needed] = field(default_factory=dict)
+
+
+class Coordinator(Remote):
+    """Runs jobs at the sites on the hub's roster, or at those of them in `sites`. They dial in at `listen`.
+
+    By default every step waits for every site. With a `quorum`, a step that so many have answered does not wait for a
+    site that has been silent for `patience` seconds. No step lasts beyond `deadline` seconds; one that is then short of
+    its quorum skips the round. Large answers wait in the folder `spool`, by default the system's temporary one.
+
+    It listens inside `with`, and the end of the outermost `with` ends the sites. `manifest` is what they must agree
+    with, by default that of the first job.
+    """
+
+    def __init__(
+        self,
+        identity: Identity | PathLike,
+        listen: str,
+        *,
+        quorum: int | None = None,
+        deadline: float | None = None,
+        patience: float = 15.0,
+        manifest: Manifest | None = None,
+        sites: Sequence[str] | None = None,
+        spool: PathLike | None = None,
+    ) -> None:
+        self._identity = identity if isinstance(identity, Identity) else Identity.load(identity)
+        self.sites = sorted(self._identity.sites() if sites is None else set(sites))
+        if not self.sites:
+            raise InputError("there is no site; add one to the hub's roster")
+        require_count("quorum", 1 if quorum is None else quorum)
+        if quorum and quorum > len(self.sites):
+            raise InputError(f"a quorum of {quorum} can never be met by {len(self.sites)} sites")
+        require_between("deadline", 1 if deadline is None else deadline, 0, ends="()")
+        require_between("patience", patience, 2)  # a site that is well speaks about once a second
+        if spool is not None and not Path(spool).is_dir():
+            raise InputError(f"`spool` must be a folder, and there is none at {spool}")
+        self.quorum, self.deadline, self.patience = quorum, deadline, patience
+        self._listen, self._spool = listen, None if spool is None else Path(spool)
+        self._data, self._shared = TRAIN, _Shared(manifest)
+
+    @property
+    def members(self) -> Sequence[int]:
+        return range(len(self.sites))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return super().settings | {"names": self.sites}
+
+    @property
+    def port(self) -> int:
+        return self._hub.port
+
+    @property
+    def validation(self) -> Self:
+        return self.view(VALIDATION)
+
+    def view(self, data: str) -> Self:
+        """Gives the same sites, standing for their data of another name."""
+        view = copy.copy(self)
+        view._data = data
+        return view
+
+    def everyone(self) -> Self:
+        view = copy.copy(self)
+        view.quorum = view.deadline = None
+        return view
+
+    def name(self, client: int) -> str:
+        return self.sites[client]
+
+    def sample(self, round: int, seed: int = 0) -> Self:
+        return self
+
+    def announce(self, name: str, value: Any) -> None:
+        """Tells every site a plain value, also those that join or restart later. Announce it again on resuming."""
+        self._hub.announce(name, value)
+
+    def declare(self, manifest: Callable[[], Manifest]) -> None:
+        if self._shared.manifest is None:
+            self._shared.manifest = manifest()
+            self._announce_manifest()
+
+    def deliver(self, result: Any) -> None:
+        self._shared.result = result
+
+    def retain(self, state: Any) -> None:
+        versions = defaultdict(set)
+        for slot in tree.flatten(state):
+            for client, value in slot.values.items() if isinstance(slot, PerClient) else ():
+                if token := Token.parse(value):
+                    versions[client].add(token.version)
+        self._shared.needed = {c: Needed(newest, sorted(versions[c])) for c, newest in self._shared.newest.items()}
+
+    def run(
+        self, exchange: Exchange, message: Sequence[Any], clients: Sequence[int], held: Sequence[PerClient | None]
+    ) -> Reply:
+        if self._shared.manifest is None:
+            raise InputError("the sites answer only under a manifest; pass one to the Coordinator")
+        plain = [to_plain(node.member, value) for node, value in zip(exchange.message, message, strict=True)]
+        questions = {self.name(client): self._question(exchange, plain, client, held) for client in clients}
+        quorum = min(self.quorum or len(clients), len(clients))
+        answers = self._hub.ask(questions, RECEIPT.most_bytes + most_bytes(exchange.sent_types), quorum, self.deadline)
+        collection = Collection(exchange, Host(names=self.sites), self._data)
+        for client in clients:
+            collection.add(client, answers.get(self.name(client)))
+        self._shared.newest |= collection.versions
+        if len(clients) - len(collection.failures) < quorum:
+            raise collection.failures[0]
+        if len(answers) - len(collection.failures) < quorum:
+            collection.reply.absent = dict.fromkeys(clients, "short of the quorum") | collection.reply.absent
+        return collection.reply
+
+    def _question(
+        self, exchange: Exchange, message: list[Any], client: int, held: Sequence[PerClient | None]
+    ) -> Mapping[str, Any]:
+        own = [_held(node, values, client) for node, values in zip(exchange.reads, held, strict=True)]
+        needed = self._shared.needed.get(client, Needed())
+        question = Question(exchange.fingerprint, self._data, client, message, own, needed)
+        return msgspec.structs.asdict(question) | {"needed": msgspec.structs.asdict(needed)}
+
+    def __enter__(self) -> Self:
+        if not self._shared.depth:
+            self._shared.hub = Hub(self._identity, self._listen, self.sites, self.patience, self._spool)
+            self._announce_manifest()
+        self._shared.depth += 1
+        return self
+
+    def __exit__(self, *raised: object) -> None:
+        self._shared.depth -= 1
+        if self._shared.depth:
+            return
+        hub, result, error = self._hub, self._shared.result, raised[1]
+        self._shared.hub = self._shared.result = None
+        if error is not None:
+            hub.close(str(error)[:500] if isinstance(error, HansaError) else type(error).__name__, self.patience)
+            return
+        hub.announce(RESULT, result)
+        if missing := hub.close(None, self.patience + (self.deadline or math.inf)):
+            _log.warning("these sites may lack the result: %s. Resume the run to offer it again", ", ".join(missing))
+
+    @property
+    def _hub(self) -> Hub:
+        if self._shared.hub is None:
+            raise InputError("a Coordinator listens only inside `with`")
+        return self._shared.hub
+
+    def _announce_manifest(self) -> None:
+        if self._shared.manifest and self._shared.hub:
+            self.announce(MANIFEST, msgspec.to_builtins(self._shared.manifest))
+
+
+def _held(node: Node, values: PerClient | None, client: int) -> str | tuple[Any] | None:
+    if values is None:
+        return None
+    return values[client] if Token.parse(values[client]) else (to_plain(node.member, values[client]),)

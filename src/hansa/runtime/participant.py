@@ -1,0 +1,125 @@
+"""A site's loop: hear the news, answer what is asked, and stop when told."""
+
+from __future__ import annotations
+
+import fcntl
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hansa.core.computation import Computation
+from hansa.errors import InputError, StoppedError
+from hansa.manifest import Manifest
+from hansa.runtime.answering import Answering, RefusalError
+from hansa.runtime.keeping import Keeping
+from hansa.runtime.messages import MANIFEST, RESULT
+from hansa.wire.codec import Parcel
+from hansa.wire.connection import GoneError, printable
+from hansa.wire.gate import Gate
+from hansa.wire.heartbeat import Heartbeat, Interrupted
+from hansa.wire.identity import Identity
+from hansa.wire.limits import MAX_UNSIZED
+from hansa.wire.link import Link
+from hansa.wire.notices import Notice, Ticket
+
+_log = logging.getLogger("hansa")
+
+
+class Participant:
+    """A site that is connected under one manifest."""
+
+    def __init__(self, link: Link, heartbeat: Heartbeat, answering: Answering, manifest: Manifest) -> None:
+        self._link, self._heartbeat, self._answering, self._manifest = link, heartbeat, answering, manifest
+        self._agreed: Ticket | None = None
+        self._taken: dict[str, tuple[Ticket, Any]] = {}
+
+    def serve(
+        self, computations: Mapping[str, Computation], data: Mapping[str, Any], until: str, most_bytes: int = 0
+    ) -> Any:
+        """Runs the computations' exchanges on the named data, as often as asked, and returns the announcement `until`.
+
+        That may have been made long ago. `most_bytes` is room for it beyond 64 MiB.
+        """
+        self._answering.offer(computations, data)
+        notice = self._link.notice()
+        while True:
+            with suppress(GoneError):  # the coordinator has moved on, or restarted
+                if self._agrees(notice) and (ticket := notice.announcements.get(until)):
+                    self._taken[until] = ticket, self._link.fetch(ticket, MAX_UNSIZED + most_bytes)
+                    return self._taken[until][1]
+                if self._agreed and RESULT in notice.announcements:
+                    raise StoppedError(f"the coordinator ended the run without announcing `{until}`")
+                if self._agreed and notice.question:
+                    self._answer(notice.question)
+            with self._heartbeat.resting():
+                notice = self._link.notice(wait=True)
+
+    def _agrees(self, notice: Notice) -> bool:
+        """Checks a coordinator that this site has not met before, which includes one that has restarted."""
+        if (ticket := notice.announcements.get(MANIFEST)) != self._agreed:
+            self._agreed = None
+            if ticket:
+                self._manifest.require_same(self._link.fetch(ticket, MAX_UNSIZED))
+                _log.info("connected, and the coordinator runs the same job")
+            self._agreed = ticket
+        if notice.stopped is not None:
+            raise self._why_stopped(notice.stopped)
+        for name, (old, value) in self._taken.items():
+            if (new := notice.announcements.get(name, old)) != old:
+                if bytes(Parcel(self._link.fetch(new, max(old.size, MAX_UNSIZED)))) != bytes(Parcel(value)):
+                    raise InputError(f"the coordinator has started again with another {name}; join again")
+                self._taken[name] = new, value
+        return self._agreed is not None
+
+    def _answer(self, ticket: Ticket) -> None:
+        question = self._link.fetch(ticket, self._answering.most_bytes)
+        try:
+            with self._heartbeat.interruptible():
+                parcel = self._answering.answer(question)
+        except Interrupted:
+            raise self._why_stopped(self._heartbeat.stopped or "") from None
+        self._link.answer(ticket, parcel)
+        if isinstance(self._answering.failure, RefusalError):
+            raise self._answering.failure
+
+    def _why_stopped(self, reason: str) -> Exception:
+        """A site whose own failure came last shows that, as only it has the text."""
+        return self._answering.failure or StoppedError(f"the coordinator stopped the run: {printable(reason)}")
+
+
+@contextmanager
+def participating(
+    url: str, identity: Identity, out: Path, manifest: Manifest, device: torch.device, patience: float | None
+) -> Iterator[Participant]:
+    with ExitStack() as stack:
+        link = Link(url, context := identity.client_context(), patience)
+        stack.enter_context(_claimed(out))
+        stack.callback(link.leave)
+        heartbeat = stack.enter_context(closing(Heartbeat(Link(url, context, patience=0))))
+        answering = Answering(identity.name, Gate(manifest, out / "sent.jsonl"), Keeping(out / "kept"), device)
+        yield Participant(link, heartbeat, answering, manifest)
+
+
+def check_coordinator(url: str, identity: Identity, manifest: Manifest) -> None:
+    """Connects once, and compares jobs. Nothing is sent but the certificate."""
+    with closing(Link(url, identity.client_context(), patience=0)) as link:
+        if (ticket := link.notice().announcements.get(MANIFEST)) is None:
+            raise InputError("the connection and the certificate are good, but the coordinator has named no job yet")
+        manifest.require_same(link.fetch(ticket, MAX_UNSIZED))
+
+
+@contextmanager
+def _claimed(out: Path) -> Iterator[None]:
+    if out.exists() and not out.is_dir():
+        raise InputError(f"{out} is a file; a site needs a folder")
+    out.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with (out / ".site.lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            raise InputError(f"another site is running in {out}; stop it, or choose another folder") from None
+        yield

@@ -1,0 +1,109 @@
+"""A site: one organisation's part in a job that a `Coordinator` runs."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from hansa.core.plain import from_plain
+from hansa.core.types import as_type
+from hansa.data.clients import count_examples
+from hansa.errors import InputError, StoppedError, require_between
+from hansa.files import PathLike
+from hansa.job import Job
+from hansa.learning.evaluation import Evaluation
+from hansa.local.training import LocalTraining
+from hansa.manifest import Manifest
+from hansa.runtime.flows import most_bytes
+from hansa.runtime.keeping import Keeping
+from hansa.runtime.messages import RESULT, TRAIN, VALIDATION, Token, parsed
+from hansa.runtime.participant import Participant, check_coordinator, participating
+from hansa.runtime.simulator import Simulator
+from hansa.wire.identity import Identity
+
+
+@dataclass(frozen=True)
+class Joined:
+    """The model that a site ends with, its personal layers included, and its scores on the site's data by name."""
+
+    model: nn.Module
+    scores: dict[str, Evaluation]
+
+
+class Site:
+    """Dials out to the coordinator at `url`. The folder `out` holds the site's state, and the log of what it sent.
+
+    With `approve`, it refuses every job but the one with that fingerprint. It waits out any outage, or gives up after
+    `patience` seconds of one.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        identity: Identity | PathLike,
+        out: PathLike,
+        *,
+        approve: str | None = None,
+        device: str | int | torch.device = "cpu",
+        patience: float | None = None,
+    ) -> None:
+        require_between("patience", patience or 0, 0)
+        self._identity = identity if isinstance(identity, Identity) else Identity.load(identity)
+        self.url, self.out, self.name = url, Path(out), self._identity.name
+        self._approved, self._patience = approve, patience
+        self._device = self._alone(None, device).device
+
+    def join(self, job: Job, data: Any, validation: Any = None, *, manifest: Manifest | None = None) -> Joined:
+        """Serves a job until the run ends. Called again after a crash, it goes on where it was."""
+        with self.connected(manifest or job.manifest()) as participant:
+            return self.train(participant, job, _named(data, validation))
+
+    def check(
+        self, job: Job | None = None, data: Any = None, validation: Any = None, *, manifest: Manifest | None = None
+    ) -> None:
+        """Raises what `join` would of the connection, certificate, job and data. It trains and sends nothing."""
+        if (manifest := manifest or (job.manifest() if job else None)) is None:
+            raise InputError("`check` needs a job or a manifest")
+        self._require_approved(manifest)
+        check_coordinator(self.url, self._identity, manifest)
+        if job and data is not None:
+            self._scores(job, job._network.model(), _named(data, validation))
+
+    def connected(self, manifest: Manifest) -> AbstractContextManager[Participant]:
+        """For a job in phases: inside `with`, call `serve` on the result for each, and `train` for the last."""
+        self._require_approved(manifest)
+        return participating(self.url, self._identity, self.out, manifest, self._device, self._patience)
+
+    def train(self, participant: Participant, job: Job, data: dict[str, Any]) -> Joined:
+        """Serves a job on named data, such as "train" and "validation", until the run ends."""
+        network = job._network
+        shared = as_type([network.weights, network.buffers])
+        if (result := participant.serve(job.computations, data, RESULT, most_bytes([shared]))) is None:
+            raise StoppedError("the coordinator ended without a model")
+        tensors, tokens = parsed(result, tuple[Any, dict[str, str]])
+        parts = from_plain(shared, tensors)
+        if token := Token.parse(tokens.get(self.name)):
+            kept = Keeping(self.out / "kept").load(token.version)
+            parts.append(from_plain(as_type(network.personal), kept[token.position]))
+        model = network.model(*parts)
+        return Joined(model, self._scores(job, model, data))
+
+    def _scores(self, job: Job, model: nn.Module, data: dict[str, Any]) -> dict[str, Evaluation]:
+        if not (isinstance(job.train, LocalTraining) or job.metrics):
+            return {}  # only the job's own function knows how to read its data
+        held = {name: part for name, part in data.items() if count_examples(part) != 0}
+        return {name: job.evaluate(model, self._alone(part, self._device)) for name, part in held.items()}
+
+    def _alone(self, data: Any, device: str | int | torch.device) -> Simulator:
+        return Simulator({self.name: data}, workers=0, device=device)
+
+    def _require_approved(self, manifest: Manifest) -> None:
+        if self._approved is not None:
+            manifest.require_fingerprint(self._approved)
+
+
+def _named(data: Any, validation: Any) -> dict[str, Any]:
+    return {TRAIN: data} | ({} if validation is None else {VALIDATION: validation})

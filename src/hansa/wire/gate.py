@@ -1,0 +1,48 @@
+"""The gate: the one place where a site's values become bytes to send."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from hansa.errors import InputError
+from hansa.manifest import Flow, Manifest
+from hansa.wire.codec import Parcel
+
+
+class GateError(InputError):
+    """Something that is not on the manifest was about to leave."""
+
+
+class Gate:
+    """Refuses whatever is not on the manifest, and logs the rest before it leaves: one JSON line a message."""
+
+    def __init__(self, manifest: Manifest, log: Path) -> None:
+        self._flows, self._fingerprint, self._log = manifest.flows, manifest.fingerprint, log
+
+    def require_listed(self, flows: Sequence[Flow]) -> None:
+        for flow in flows:
+            if not any(listed.covers(flow) for listed in self._flows):
+                raise self._blocked(flow, "it is not on the manifest")
+
+    def release(self, flows: Sequence[Flow], values: Sequence[Any]) -> Parcel:
+        """Makes one message of a value for each flow."""
+        self.require_listed(flows)
+        entries = []
+        for flow, value in zip(flows, values, strict=True):
+            if (size := Parcel(value).size) > flow.most_bytes:
+                raise self._blocked(flow, f"it has {size:,} bytes, and the manifest allows {flow.most_bytes:,}")
+            entries.append({"step": flow.step, "name": flow.name, "bytes": size})
+        parcel = Parcel(list(values))
+        self._write(sent=entries, bytes=parcel.size)
+        return parcel
+
+    def _blocked(self, flow: Flow, reason: str) -> GateError:
+        self._write(blocked={"step": flow.step, "name": flow.name}, reason=reason)
+        return GateError(f"the gate blocked `{flow.name}` in {flow.step}: {reason}")
+
+    def _write(self, **entry: Any) -> None:
+        with self._log.open("ab") as log:
+            log.write(msgspec.json.encode({"time": datetime.now(UTC), "job": self._fingerprint, **entry}) + b"\n")

@@ -1,0 +1,70 @@
+"""The hub: one HTTPS port at which sites fetch questions and leave answers."""
+
+import asyncio
+import math
+import threading
+from collections.abc import Coroutine, Mapping, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, TypeVar
+
+from aiohttp import web
+
+from hansa.wire.codec import Parcel
+from hansa.wire.identity import Identity
+from hansa.wire.listener import Listener, bind
+from hansa.wire.mailboxes import Answer, Mailboxes
+from hansa.wire.routes import Routes
+
+T = TypeVar("T")
+
+
+class Hub:
+    """Serves from a thread of its own, so that sites are heard while the caller computes. Its methods block."""
+
+    def __init__(
+        self, identity: Identity, listen: str, sites: Sequence[str], patience: float, spool: Path | None = None
+    ) -> None:
+        self._identity, self._context = identity, identity.server_context()
+        self._mailboxes = Mailboxes(sites, patience, spool)
+        self._socket = bind(listen)
+        self.port: int = self._socket.getsockname()[1]
+        started: Future[asyncio.Task[Any]] = Future()
+        self._thread = threading.Thread(target=asyncio.run, args=[self._serve(started)], name="hub", daemon=True)
+        self._thread.start()
+        self._serving = started.result()
+
+    def ask(
+        self, questions: Mapping[str, Any], most_bytes: int, quorum: int, deadline: float | None = None
+    ) -> dict[str, Answer]:
+        """Puts a question to each of some sites. Their answers wait on disk, to be read one at a time."""
+        parcels = {site: Parcel(question) for site, question in questions.items()}
+        return self._call(self._mailboxes.ask(parcels, most_bytes, quorum, deadline))
+
+    def announce(self, name: str, value: Any) -> None:
+        """Offers a value to every site, for as long as the hub is open."""
+        self._call(self._mailboxes.announce(name, Parcel(value)))
+
+    def close(self, stopped: str | None = None, seconds: float = math.inf) -> list[str]:
+        """Waits for the sites to leave, and names those that did not. `stopped` tells them why a run ends early."""
+        try:
+            return self._call(self._mailboxes.see_off(stopped, seconds))
+        finally:
+            self._serving.get_loop().call_soon_threadsafe(self._serving.cancel)
+            self._thread.join()
+            self._socket.close()
+
+    async def _serve(self, started: Future[Any]) -> None:
+        started.set_result(asyncio.current_task())
+        server = web.Server(Routes(self._identity.admit, self._mailboxes), access_log=None, auto_decompress=False)
+        try:
+            await Listener(self._context, server).accept(self._socket)
+        except asyncio.CancelledError:
+            await server.shutdown(timeout=0.1)
+
+    def _call(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        future = asyncio.run_coroutine_threadsafe(coroutine, self._serving.get_loop())
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # if the caller was interrupted

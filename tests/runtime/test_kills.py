@@ -1,0 +1,75 @@
+"""Every party a process of its own, killed at random moments."""
+
+import multiprocessing
+import random
+import time
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from federation import Federation, coordinate, make_data, make_model, make_scaffold, take_part
+
+import hansa
+from hansa.data.tables import read_table
+from hansa.prepare import Columns, agree
+
+HEART = Path(__file__).parents[3] / "shared" / "data" / "heart" / "train"
+ROUNDS = 40
+
+
+def synthetic():
+    return make_data(), make_model
+
+
+def heart():
+    if not HEART.is_dir():
+        pytest.skip("needs the public tables in ../shared/data")
+    tables = {path.stem: read_table(path) for path in sorted(HEART.glob("*.csv"))}
+    preparation = agree(tables, Columns("disease"))
+    data = {name: (preparation.features(table), preparation.labels(table).long()) for name, table in tables.items()}
+    return data, partial(torch.nn.Linear, preparation.width, 2)
+
+
+def await_round(log, number):
+    for _ in range(12_000):
+        if log.exists() and log.read_bytes().count(b"\n") >= number:
+            return
+        time.sleep(0.005)
+    pytest.fail(f"round {number} never landed")
+
+
+@pytest.mark.parametrize("source", [synthetic, heart])
+def test_a_run_whose_parties_are_killed_ends_with_the_simulations_model(tmp_path, source):
+    data, model = source()
+    federation, draw = Federation(tmp_path, list(data)), random.Random(source.__name__)
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["hansa._public", "torch._dynamo"])
+    parties = {name: (take_part, (federation, name, model, own)) for name, own in data.items()}
+    parties["hub"] = coordinate, (federation, model, ROUNDS)
+
+    with ExitStack() as stack:
+
+        def start(name):
+            (process := context.Process(target=parties[name][0], args=parties[name][1])).start()
+            stack.callback(process.kill)
+            return process
+
+        running = {name: start(name) for name in parties}
+        for number, victim in enumerate(draw.sample([*parties, "hub", "hub"], len(parties) + 2)):
+            await_round(tmp_path / "run" / "rounds.jsonl", 1 + 4 * number)
+            time.sleep(draw.uniform(0, 0.03))
+            running[victim].kill()
+            running[victim].join()
+            running[victim] = start(victim)
+        for process in running.values():
+            process.join(60)
+            assert process.exitcode == 0
+
+    expected = make_scaffold(model).run(hansa.Simulator(data), ROUNDS).model.state_dict()
+    found = safetensors.torch.load_file(tmp_path / "run" / "model.safetensors")
+    torch.testing.assert_close(found, dict(expected), atol=1e-5, rtol=0)
+    for name in data:
+        torch.testing.assert_close(dict(torch.load(tmp_path / f"{name}.pt")), found, atol=0, rtol=0)
