@@ -1,3 +1,4 @@
+import io
 import random
 from contextlib import suppress
 
@@ -8,7 +9,7 @@ from federation import make_job
 from hansa import tree
 from hansa.core.steps import Host
 from hansa.runtime.collecting import Collection
-from hansa.wire.codec import MessageError, Parcel, decode
+from hansa.wire.codec import MessageError, Parcel, decode, decode_file
 from hansa.wire.mailboxes import Answer
 
 DTYPES = [torch.bool, torch.uint8, torch.int16, torch.int64, torch.bfloat16, torch.float32, torch.complex64]
@@ -48,6 +49,7 @@ def test_any_value_comes_back_exactly_from_any_range_of_pieces():
         parcel = Parcel(value)
         cut = draw.randrange(parcel.size)
         found = read(b"".join([*parcel.pieces(0, cut, 7), *parcel.pieces(cut, parcel.size, 100)]))
+        assert repr(decode_file(io.BytesIO(bytes(parcel)), parcel.size)) == repr(value)
         assert repr(found) == repr(value) and bytes(Parcel(found)) == bytes(parcel)
 
 

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import accumulate
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import IO, Annotated, Any, Literal, TypeAlias
 
 import msgspec
 import torch
@@ -124,32 +124,51 @@ def bytes_of(tensor: Tensor) -> memoryview:
 
 def decode(buffer: Tensor) -> Any:
     """Reads a message from a uint8 vector. Its tensors are views of that vector, so they allocate nothing."""
-    data = bytes_of(buffer)
-    length = int.from_bytes(data[:_PREFIX], "little")
-    if length > min(MAX_HEADER, len(data) - _PREFIX) or (_PREFIX + length) % _ALIGNMENT:
-        raise MessageError("the header's length is wrong")
-    try:
-        tokens = _HEADER.decode(data[_PREFIX : _PREFIX + length])
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        raise MessageError("the header is malformed") from None
-    reader = _Reader(iter(tokens), buffer[_PREFIX + length :])
-    value = reader.value(0)
-    if list(reader.tokens) or len(reader.rest):
-        raise MessageError("the message goes on after its value")
-    return value
+    return _Reader(len(buffer), lambda start, size: buffer[start : start + size]).message()
+
+
+def decode_file(file: IO[bytes], size: int) -> Any:
+    """Reads each tensor into memory of its own, where the allocator can reuse what a last round's tensors freed."""
+
+    def read(start: int, size: int) -> Tensor:
+        file.seek(start)
+        file.readinto(bytes_of(part := torch.empty(size, dtype=torch.uint8)))  # type: ignore[attr-defined]
+        return part
+
+    return _Reader(size, read).message()
 
 
 class _Reader:
-    def __init__(self, tokens: Iterator[_Token], rest: Tensor) -> None:
-        self.tokens, self.rest = tokens, rest
+    def __init__(self, size: int, read: Callable[[int, int], Tensor]) -> None:
+        self._size, self._read, self._position = size, read, 0
+        self._tokens: Iterator[_Token] = iter(())
 
-    def value(self, depth: int) -> Any:
+    def message(self) -> Any:
+        length = int.from_bytes(bytes_of(self._take(_PREFIX)), "little")
+        if length > MAX_HEADER or (_PREFIX + length) % _ALIGNMENT:
+            raise MessageError("the header's length is wrong")
+        try:
+            self._tokens = iter(_HEADER.decode(bytes_of(self._take(length))))
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            raise MessageError("the header is malformed") from None
+        value = self._value(0)
+        if list(self._tokens) or self._position < self._size:
+            raise MessageError("the message goes on after its value")
+        return value
+
+    def _take(self, size: int, padding: int = 0) -> Tensor:
+        start, self._position = self._position, self._position + size + padding
+        if self._position > self._size:
+            raise MessageError("the message is shorter than it claims")
+        return self._read(start, size)
+
+    def _value(self, depth: int) -> Any:
         _require_depth(depth)
-        match token := next(self.tokens, ...):
+        match token := next(self._tokens, ...):
             case _List(length):
-                return [self.value(depth + 1) for _ in range(length)]
+                return [self._value(depth + 1) for _ in range(length)]
             case _Dict(keys):
-                return {key: self.value(depth + 1) for key in keys}
+                return {key: self._value(depth + 1) for key in keys}
             case _NotFinite(spelling):
                 return float(spelling)
             case _Tensor(dtype, shape):
@@ -163,9 +182,9 @@ class _Reader:
             raise MessageError("a tensor's dtype is unknown")
         size = math.prod(shape) * dtype.itemsize
         # The other axes of an empty tensor cost no bytes, but must not overflow its strides.
-        if _padded(size) > len(self.rest) or math.prod(filter(None, shape)) > 2**48:
-            raise MessageError("a tensor is larger than the message")
-        data, self.rest = self.rest[:size], self.rest[_padded(size) :]
+        if math.prod(filter(None, shape)) > 2**48:
+            raise MessageError("a tensor is too large")
+        data = self._take(size, _padded(size) - size)
         if dtype == torch.bool and size and data.max() > 1:
             raise MessageError("a bool is neither 0 nor 1")
         return data.view(dtype).view(shape)

@@ -14,9 +14,7 @@ from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import Any
 
-import torch
-
-from hansa.wire.codec import MessageError, Parcel, bytes_of, decode
+from hansa.wire.codec import MessageError, Parcel, decode_file
 from hansa.wire.limits import POLL_SECONDS, REQUESTS_A_SECOND
 from hansa.wire.notices import Notice, Ticket
 
@@ -53,11 +51,8 @@ class Answer:
     def read(self) -> Any:
         if not self.size:
             raise MessageError("the message is empty, or larger than was asked for")
-        buffer = torch.empty(self.size, dtype=torch.uint8)
         with self._file as file:
-            file.seek(0)
-            file.readinto(bytes_of(buffer))
-        return decode(buffer)
+            return decode_file(file, self.size)
 
     def discard(self) -> None:
         self._file.close()
