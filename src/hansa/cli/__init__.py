@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, Group, Parameter
 
-from hansa.cli import simulate
+from hansa.cli import keys, simulate, sites
 from hansa.cli.console import say
 from hansa.errors import DefinitionError, HansaError, InputError
 
@@ -18,8 +18,18 @@ app = App(
     help_format="plaintext",
     default_parameter=Parameter(negative=()),
 )
-for order, command in enumerate([simulate.train, simulate.run, simulate.resume, simulate.predict]):
-    app.command(command, sort_key=order)
+_COMMANDS = {
+    "On one machine": [simulate.train, simulate.run, simulate.resume, simulate.predict],
+    "Between real sites": [sites.init, sites.explain, keys.provision, keys.app, sites.serve, sites.join],
+}
+for title, commands in _COMMANDS.items():
+    group = Group.create_ordered(title)
+    for order, command in enumerate(commands):
+        if isinstance(command, App):
+            command.group, command.sort_key = group, order
+            app.command(command)
+        else:
+            app.command(command, group=group, sort_key=order)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -64,7 +64,7 @@ def _site_table(outcome: Outcome, notes: dict[str, None]) -> Table:
 
 
 def _headlines(outcome: Outcome) -> list[str]:
-    found = list(outcome.validation or outcome.test)
+    found = list(outcome.validation or outcome.test or next(iter(outcome.sites.values())).federated)
     return [name for name in _HEADLINE_METRICS.get(outcome.task or "", ()) if name in found] or found[1:2] or found
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 import sys
 import time
@@ -23,6 +24,18 @@ def inert(text: str) -> str:
 
 def say(text: str) -> None:
     print(inert(text), file=sys.stderr, flush=True)
+
+
+def show_log() -> None:
+    """Turns what the library logs, such as who has connected, into notices."""
+    log = logging.getLogger("hansa")
+    log.setLevel(logging.INFO)
+    log.handlers = [_Notices()]
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(f"note: {self.format(record)}")
 
 
 class Console:

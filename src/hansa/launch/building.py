@@ -10,11 +10,13 @@ import torch
 import torch.nn.functional as F
 
 from hansa import aggregate, algorithms, runs, stop
+from hansa.core.cohort import Runtime
 from hansa.errors import InputError
 from hansa.job import Job
 from hansa.launch.job_file import JobFile, TableSection, TrainSection
 from hansa.launch.parts import Parts
 from hansa.learning.finalizers import ServerOptimizer, Yogi
+from hansa.learning.run import Run
 from hansa.local import optimizers
 from hansa.local.training import LocalTraining
 from hansa.prepare import Columns, Preparation
@@ -38,6 +40,9 @@ class Plan:
     rounds: int
     validates: bool
     options: dict[str, Any]
+
+    def run(self, sites: Runtime, validate: Runtime | None, **more: Any) -> Run:
+        return self.job.run(sites, self.rounds, validate=validate if self.validates else None, **self.options | more)
 
 
 def python_plan(file: JobFile) -> Plan:

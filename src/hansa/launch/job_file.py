@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal, TypeAlias
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct, field, to_builtins
 
 from hansa.errors import InputError
 
@@ -38,6 +38,7 @@ class TableSection(Spelling, frozen=True, kw_only=True):
     ignore: list[str] | str = field(default_factory=list)
     positive: str | None = None
     held_out: Annotated[float, Meta(ge=0, lt=1)] = 0.15
+    most_features: Count = 10_000  # between real sites, this bounds the size of what leaves
 
 
 class TrainSection(Section, frozen=True, kw_only=True):
@@ -63,6 +64,7 @@ class SimulatorSection(Section, frozen=True, kw_only=True):
 class JobFile(Section, frozen=True, kw_only=True):
     version: int
     code: str | None = None
+    sources: list[str] = field(default_factory=list)
 
     table: TableSection | None = None
     job: str | None = None
@@ -89,16 +91,33 @@ class JobFile(Section, frozen=True, kw_only=True):
     start: str | None = None
 
     sites: list[str] | dict[str, str | TableFile] | str | None = None
-    validation: str | None = None
+    load: Part | None = None
+    validation: list[str] | str | None = None
     test: list[str | TableFile] | str | None = None
     simulator: SimulatorSection = field(default_factory=SimulatorSection)
+    quorum: Count | None = None
+    deadline: Annotated[float, Meta(gt=0)] | None = None
 
     def __post_init__(self) -> None:
         if self.server_optimizer and self.finalize:
             raise InputError("give `server_optimizer` or `finalize`, not both")
-        if self.table and (self.job or self.validation):
-            raise InputError("a `table` job takes no `job` or `validation`; `table.held_out` sets the rows to validate")
+        if self.table and (self.job or self.load or self.validation):
+            raise InputError("a `table` job takes no `job`, `load` or `validation`; `table.held_out` validates it")
         if not (self.table or self.job or (self.model and self.train)):
             raise InputError("say what to train: a `table`, a `job`, or a `model` and `train`")
         if not (self.table or self.rounds):
             raise InputError("say how many `rounds` to run")
+
+
+_OWN_BUSINESS = (
+    *("code", "sources", "sites", "load", "validation", "test", "simulator", "predict"),
+    *("trackers", "start", "checkpoint_every", "quorum", "deadline"),
+)
+
+
+def agreed_settings(file: JobFile) -> dict[str, Any]:
+    """Gives what all parties must have alike. Where data lies and how it is read is each one's own business."""
+    settings = {key: setting for key, setting in to_builtins(file).items() if key not in _OWN_BUSINESS}
+    for key in Spelling.__struct_fields__:
+        settings.get("table", {}).pop(key, None)
+    return {key: setting for key, setting in settings.items() if (key, setting) not in (("seed", 0), ("model", "mlp"))}

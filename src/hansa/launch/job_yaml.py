@@ -123,15 +123,26 @@ def anchored(job: JobFile, folder: Path) -> JobFile:
     def located(entry: str | TableFile) -> str | TableFile:
         return absolute(entry) if isinstance(entry, str) else replace(entry, file=absolute(entry.file))
 
-    names_code = not job.table or any(map(is_reference, re.findall(r"\S+", as_yaml(job).decode())))
-    job = replace(job, code=absolute(job.code or ".") if names_code else None, start=job.start and absolute(job.start))
-    if not job.table:
+    code = absolute(job.code or ".") if references(msgspec.to_builtins(job)) else None
+    job = replace(job, code=code, sources=list(map(absolute, job.sources)), start=job.start and absolute(job.start))
+    if not (job.table or job.load):
         return job
-    sites, test = ([files] if isinstance(files, str) else files for files in (job.sites, job.test))
+    given = (job.sites, job.validation, job.test)
+    sites, validation, test = ([files] if isinstance(files, str) else files for files in given)
     if isinstance(sites, list):
         sites = _named([absolute(path) for path in sites])
     sites = sites and {name: located(sites[name]) for name in sorted(sites)}
-    return replace(job, sites=sites, test=[located(entry) for entry in test] if test else None)
+    validation, test = (files and [located(entry) for entry in files] for files in (validation, test))
+    return replace(job, sites=sites, validation=validation or None, test=test or None)
+
+
+def references(settings: Any) -> list[str]:
+    """Lists every "module:name" in some settings."""
+    if isinstance(settings, str):
+        return [settings] if is_reference(settings) and not settings.startswith(("min:", "max:")) else []
+    if isinstance(settings, dict):
+        settings = [part for key, part in settings.items() if key != "table"]  # a column may have any name
+    return [found for part in settings for found in references(part)] if isinstance(settings, list) else []
 
 
 def is_reference(name: str) -> bool:

@@ -3,10 +3,16 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, Self, TypeAlias
 
+import msgspec
+
+from hansa.core.cohort import Runtime
+from hansa.errors import InputError
+from hansa.job import Job
 from hansa.learning.history import Record
-from hansa.metrics import Score
+from hansa.learning.run import Run
+from hansa.metrics import Score, Task
 
 Scores: TypeAlias = dict[str, Score]
 
@@ -45,3 +51,33 @@ class Outcome:
         head = {name: getattr(self, name) for name in ("task", "rounds", "model_round", "stopped_early", "loss")}
         values = {name: {metric: score.value for metric, score in found.items()} for name, found in scores.items()}
         return head | values | {"scores": scores, "sites": self.sites}
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> Self:
+        return msgspec.convert(content | {"validation": {}, "test": {}} | content.get("scores", {}), cls)
+
+
+def scored(job: Job, run: Run, validate: Runtime | None, test: Runtime | None = None) -> Outcome:
+    if all(record.skipped for record in run.history):
+        raise InputError(f"every round was skipped, as {run.history[-1].skipped}")
+    found = {name: job.evaluate(run, sites) for name, sites in (("validation", validate), ("test", test)) if sites}
+    tasks = [job.task, *(evaluation.task for evaluation in found.values())]
+    task = next((task.kind for task in tasks if isinstance(task, Task)), None)
+    last = run.history[-1]
+    model_round = run.best_round if run.keep == "best" else last.round
+    scores: dict[str, Any] = {name: evaluation.pooled for name, evaluation in found.items()}
+    return Outcome(task, last.round, model_round, run.stopped_early, last.loss, **scores)
+
+
+def telling_absences(advance: Callable[[Record], None], reporter: Reporter) -> Callable[[Record], None]:
+    """Names a site when it goes missing, but not again each round, nor when it is a simulated dropout."""
+    told: set[tuple[str, str]] = set()
+
+    def on_round(record: Record) -> None:
+        for site, reason in sorted(record.absent.items() - told):
+            if reason != "dropped out" and len(told) < 20:
+                told.add((site, reason))
+                reporter.notice(f"round {record.round} goes on without {site}: {reason}")
+        advance(record)
+
+    return on_round

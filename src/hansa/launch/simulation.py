@@ -1,6 +1,5 @@
 """Runs a job file in the simulator."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,12 +9,11 @@ import msgspec
 from hansa.errors import InputError
 from hansa.launch.building import Plan, python_plan, trackers_of
 from hansa.launch.job_file import JobFile
-from hansa.launch.outcome import Outcome, Reporter
-from hansa.launch.parts import Parts
-from hansa.launch.store import VERSION, Store
+from hansa.launch.loading import load_clients
+from hansa.launch.outcome import Outcome, Reporter, scored, telling_absences
+from hansa.launch.store import Store
 from hansa.launch.table_sites import TableSites
-from hansa.learning.history import Criterion, Record
-from hansa.learning.run import Run
+from hansa.learning.history import Criterion
 from hansa.runtime.simulator import Simulator
 
 
@@ -38,7 +36,7 @@ def resume(out: Path, reporter: Reporter) -> Outcome:
 def _simulate(file: JobFile, store: Store, reporter: Reporter, *, is_new: bool) -> Outcome:
     """Whatever can be at fault in the input is found before anything is written."""
     if not file.sites:
-        raise InputError("the job has no `sites`; to simulate it, name each site's file, or a function that loads them")
+        raise InputError("the job has no `sites` to simulate; a run between real sites goes on with `hansa serve`")
     tables = TableSites(file, store, reporter) if file.table else None
     plan = tables.plan if tables else python_plan(file)
     data = _Data(tables.training, tables.held_out, tables.test) if tables else _loaded(file)
@@ -50,16 +48,14 @@ def _simulate(file: JobFile, store: Store, reporter: Reporter, *, is_new: bool) 
     if is_new:
         store.begin(file)
     if tables:
-        store.keep_inputs(tables.digests, tables.preparation)
+        store.keep_inputs(tables.digests)
+        store.keep_preparation(tables.preparation)
     with reporter.progress("training together", plan.rounds) as advance:
-        on_round = _telling_absences(advance, reporter)
-        run = plan.job.run(
-            sites, plan.rounds, out=store.path, validate=validate, on_round=on_round, trackers=trackers, **plan.options
-        )
-    outcome = _scored(plan, run, validate, _scoring(data.test, sites))
+        run = plan.run(sites, validate, out=store.path, on_round=telling_absences(advance, reporter), trackers=trackers)
+    outcome = scored(plan.job, run, validate, _scoring(data.test, sites))
     if tables:
         outcome = replace(outcome, task=tables.preparation.kind, sites=tables.compare(run))
-    store.write_json("scores.json", {"version": VERSION} | outcome.as_json())
+    store.keep_outcome(outcome)
     return outcome
 
 
@@ -73,40 +69,8 @@ def _rehearse(plan: Plan, sites: Simulator, validate: Simulator | None) -> None:
 
 
 def _loaded(file: JobFile) -> _Data:
-    def load(key: str) -> Any:
-        if not isinstance(reference := getattr(file, key), str | None):
-            raise InputError(
-                f"without a `table`, `{key}` is module:name, for a function that returns the clients' data"
-            )
-        found = reference and Parts(file.code).find(key, reference)
-        return found() if callable(found) else found
-
-    return _Data(load("sites"), load("validation"), load("test"))
+    return _Data(*(load_clients(file, key) for key in ("sites", "validation", "test")))
 
 
 def _scoring(data: Any, sites: Simulator) -> Simulator | None:
     return None if data is None else Simulator(data, device=sites.device, workers=sites.workers)
-
-
-def _telling_absences(advance: Callable[[Record], None], reporter: Reporter) -> Callable[[Record], None]:
-    told: set[tuple[str, str]] = set()
-
-    def on_round(record: Record) -> None:
-        for site, reason in sorted(record.absent.items() - told):
-            if reason != "dropped out" and len(told) < 20:
-                told.add((site, reason))
-                reporter.notice(f"round {record.round} goes on without {site}: {reason}")
-        advance(record)
-
-    return on_round
-
-
-def _scored(plan: Plan, run: Run, validate: Simulator | None, test: Simulator | None) -> Outcome:
-    if all(record.skipped for record in run.history):
-        raise InputError(f"every round was skipped, as {run.history[-1].skipped}")
-    found = {name: plan.job.evaluate(run, sites) for name, sites in (("validation", validate), ("test", test)) if sites}
-    task = next((evaluation.task.kind for evaluation in found.values() if evaluation.task), None)
-    last = run.history[-1]
-    model_round = run.best_round if run.keep == "best" else last.round
-    scores: dict[str, Any] = {name: evaluation.pooled for name, evaluation in found.items()}
-    return Outcome(task, last.round, model_round, run.stopped_early, last.loss, **scores)

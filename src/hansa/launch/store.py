@@ -5,11 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from hansa.errors import InputError
 from hansa.files import atomic_write
-from hansa.launch.job_file import JobFile
+from hansa.launch.job_file import JobFile, agreed_settings
 from hansa.launch.job_yaml import as_yaml, read_job
+from hansa.launch.outcome import Outcome
+from hansa.manifest import mismatches
 from hansa.prepare import Preparation
 
 VERSION = 1
@@ -38,6 +41,15 @@ class Store:
         except OSError as error:
             raise InputError(f"cannot write to {self.path}: {error.strerror or error}; choose another --out") from None
 
+    def begin_or_go_on(self, file: JobFile) -> None:
+        """Between real sites, the command that starts a run also continues it."""
+        if not (self.path / "job.yaml").exists():
+            self.require_new()
+            return self.begin(replace(file, sites=None, test=None))
+        for key, stored, given in mismatches(agreed_settings(self.job()), agreed_settings(file)):
+            raise InputError(f"{self.path} holds another job: `{key}` was {stored}, not {given}. Choose another --out")
+        return None
+
     def job(self) -> JobFile:
         if (self.path / "job.yaml").exists():
             return read_job(self.path / "job.yaml")
@@ -51,8 +63,10 @@ class Store:
             if changed := [site for site in stored | digests if stored.get(site) != digests.get(site)]:
                 raise InputError(f"the file of site {changed[0]} has changed since {self.path} began; start a new run")
 
-    def keep_inputs(self, digests: dict[str, str], preparation: Preparation) -> None:
-        self.write_json("inputs.json", _Inputs(VERSION, digests))
+    def keep_inputs(self, digests: dict[str, str]) -> None:
+        self._write_json("inputs.json", _Inputs(VERSION, digests))
+
+    def keep_preparation(self, preparation: Preparation) -> None:
         self._write("preparation.json", preparation.to_json().encode())
 
     def preparation(self) -> Preparation | None:
@@ -62,7 +76,14 @@ class Store:
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
 
-    def write_json(self, name: str, content: Any) -> None:
+    def keep_outcome(self, outcome: Outcome) -> None:
+        self._write_json("scores.json", {"version": VERSION} | outcome.as_json())
+
+    def outcome(self) -> Outcome | None:
+        """It is written last, so a run that has one is complete."""
+        return Outcome.from_json(self._read("scores.json", dict)) if (self.path / "scores.json").exists() else None
+
+    def _write_json(self, name: str, content: Any) -> None:
         self._write(name, msgspec.json.format(msgspec.json.encode(content)) + b"\n")
 
     def _write(self, name: str, content: bytes, overwrite: bool = True) -> None:

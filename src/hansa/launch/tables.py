@@ -6,6 +6,8 @@ from typing import Any
 
 from hansa.data.tables import Table, read_table
 from hansa.launch.job_file import Spelling, TableFile
+from hansa.launch.outcome import Reporter
+from hansa.prepare import Preparation
 
 
 def path_of(entry: str | TableFile) -> Path:
@@ -20,6 +22,13 @@ def reading_options(*spellings: Spelling | str) -> dict[str, Any]:
 
 def read(entry: str | TableFile, spelling: Spelling) -> Table:
     return read_table(path_of(entry), **reading_options(spelling, entry))
+
+
+def labelled(table: Table, preparation: Preparation, reporter: Reporter) -> Table:
+    table, notices = preparation.labelled(table)
+    for notice in notices:
+        reporter.notice(notice)
+    return table
 
 
 def digest(entry: str | TableFile) -> str:

@@ -20,7 +20,7 @@ from hansa.runs.rows import read_jsonl, to_jsonl
 from hansa.runs.states import StateManager
 
 FORMAT_VERSION = 1
-_OURS = ("rounds.jsonl", "checkpoints", "model.safetensors", "best.safetensors", "summary.json")
+_OURS = ("rounds.jsonl", "checkpoints", "model.safetensors", "best.safetensors", "last.safetensors", "summary.json")
 
 
 class _Header(msgspec.Struct):
@@ -82,6 +82,10 @@ class RunFolder:
                 raise InputError(f"{self.path} holds a run of another job: {error}. Choose another folder") from None
         return Progress(**stored)
 
+    @property
+    def keeps_best(self) -> bool:
+        return (self.path / "last.safetensors").exists()
+
     def history(self, rounds: int) -> list[Record]:
         """Reads the records up to a checkpoint. Later ones are dropped when their rounds are run again."""
         rows = read_jsonl(self.path / "rounds.jsonl") if (self.path / "rounds.jsonl").exists() else []
@@ -99,7 +103,9 @@ class RunFolder:
 
     def finish(self, run: Run) -> None:
         self.write_model("model.safetensors", run.model)
-        self.write_model("best.safetensors", run.best_model)
+        other, model = ("last", run.last_model) if run.keep == "best" else ("best", run.best_model)
+        self.write_model(f"{other}.safetensors", model)
+        (self.path / f"{run.keep}.safetensors").unlink(missing_ok=True)  # from before `keep` was changed
         self.write_json("summary.json", {"version": FORMAT_VERSION} | run.summary)
 
     def write_model(self, name: str, model: nn.Module) -> None:

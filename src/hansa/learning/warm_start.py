@@ -43,9 +43,9 @@ def warmed(state: dict[str, Any], source: Source, network: Network, settings: di
 
 def _stored(source: Run | PathLike) -> tuple[dict[str, Any], dict[str, Any]]:
     if isinstance(source, Run):
-        return source.state, source._settings
+        return source.state | source.model_slots, source._settings
     folder = RunFolder(source)
     settings = folder.settings()
     if (progress := folder.latest()) is None:
         raise InputError(f"{folder.path} has no checkpoint to start from")
-    return progress.state, settings
+    return progress.state | (progress.best if folder.keeps_best else {}), settings

@@ -71,6 +71,6 @@ def _inverse(number: Tensor) -> Tensor:
 
 
 def _sgd_rate(client: Client) -> float:
-    if (rate := optimizers.rate_on(client.settings.optimizer, client.network.weights, weight_decay=True)) is None:
+    if (rate := optimizers.sgd_rate(client.settings.optimizer, client.network.weights, weight_decay=True)) is None:
         raise InputError("SCAFFOLD reads gradients off the update, so clients need SGD with one rate and no momentum")
     return rate

@@ -1,0 +1,62 @@
+"""Options that several commands share."""
+
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any, Literal
+
+from cyclopts import Parameter
+
+Repeatable = Annotated[list[str] | None, Parameter(consume_multiple=False)]
+
+
+@Parameter(name="*", group="Reading files")
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """How files are read, where they do not say.
+
+    Args:
+        encoding: Of text files that are not UTF-8, such as cp1252.
+        sheet: The sheet of a workbook.
+        decimal: The decimal mark, if 1,234 could be read either way.
+        dates: Whether day or month comes first, if 01/02/2024 could be read either way.
+    """
+
+    encoding: str | None = None
+    sheet: str | None = None
+    decimal: Literal[",", "."] | None = None
+    dates: Literal["dmy", "mdy"] | None = None
+
+
+AS_WRITTEN = Reading()
+
+
+@Parameter(name="*", group="The job")
+@dataclass(frozen=True, kw_only=True)
+class TableJob:
+    """What to learn from tables.
+
+    Args:
+        label: The column to predict.
+        id: The column that names a row. It is copied to scores, and not learned from.
+        ignore: A column to leave out. May be repeated.
+        positive: The positive class of a binary task. By default it is the last in sorted order.
+        task: By default it is inferred from the label.
+        model: mlp (the default), linear, or your own as module:name.
+        rounds: Run exactly this many rounds.
+        seed: Decides the initial model, the batches and the rows held out. By default it is 0.
+    """
+
+    label: str
+    id: str | None = None
+    ignore: Repeatable = None
+    positive: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None
+    task: Literal["binary", "multi", "regression"] | None = None
+    model: str | None = None
+    rounds: int | None = None
+    seed: int | None = None
+
+    def settings(self, reading: Reading = AS_WRITTEN) -> dict[str, Any]:
+        """Gives the keys of a job file."""
+        table = {"label": self.label, "id": self.id, "ignore": self.ignore or [], "positive": self.positive}
+        return {"table": table | asdict(reading)} | {
+            key: getattr(self, key) for key in ("task", "model", "rounds", "seed")
+        }

@@ -1,0 +1,126 @@
+"""The commands that run a job between real sites."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+from hansa.cli.console import Console, inert, say, show_log
+from hansa.cli.finishing import finish
+from hansa.cli.options import AS_WRITTEN, Reading, TableJob
+from hansa.errors import InputError
+
+_AGAIN = "The same command goes on from here."
+
+
+def init(file: Path = Path("job.yaml"), /, *, job: TableJob, quorum: int | None = None) -> None:
+    """Write a job file for tables, without any data.
+
+    Args:
+        file: The file to write.
+        quorum: Let a round go on with this many sites, when others are down.
+    """
+    from hansa.files import atomic_write
+    from hansa.launch.job_yaml import as_yaml, parse_job
+
+    content = as_yaml(parse_job(job.settings() | {"quorum": quorum}))
+    try:
+        with atomic_write(file, overwrite=False) as written:
+            written.write(content)
+    except FileExistsError:
+        raise InputError(f"{file} already exists; name another file") from None
+    say(f"Wrote {file}. Give each site a copy; `hansa explain {file}` shows what would leave it.")
+
+
+def explain(job: Path, /, *, json: bool = False) -> None:
+    """List everything that can leave a site, and the job's fingerprint.
+
+    Args:
+        job: The job file.
+        json: Print it as one JSON object.
+    """
+    from hansa.launch.job_yaml import read_job
+    from hansa.launch.manifests import manifest_of
+
+    manifest = manifest_of(read_job(job))
+    print(manifest.to_json() if json else inert(str(manifest)))
+
+
+def serve(
+    job: Path,
+    /,
+    *,
+    identity: Path,
+    listen: str,
+    out: Path,
+    quorum: int | None = None,
+    deadline: float | None = None,
+    json: bool = False,
+) -> None:
+    """Coordinate a job. The same command again resumes it.
+
+    Args:
+        job: The job file.
+        identity: The hub's folder of keys.
+        listen: The address and port, such as 0.0.0.0:7443.
+        out: The run's folder.
+        quorum: Let a round go on with this many sites, when others are down. By default it waits for all.
+        deadline: The most seconds that a step may wait.
+        json: Print the result as one JSON object.
+    """
+    from msgspec.structs import replace
+
+    from hansa.launch import serving
+    from hansa.launch.job_yaml import read_job
+
+    given = {name: flag for name, flag in {"quorum": quorum, "deadline": deadline}.items() if flag is not None}
+    file = replace(read_job(job), **given)
+    show_log()
+    finish(lambda: serving.serve(file, identity, listen, out, Console()), out, json, _AGAIN)
+
+
+def join(
+    url: str,
+    job: Path,
+    /,
+    *,
+    identity: Path,
+    data: Path | None = None,
+    out: Path | None = None,
+    validation: Path | None = None,
+    approve: str | None = None,
+    check: bool = False,
+    device: str = "cpu",
+    patience: float | None = None,
+    json: bool = False,
+    reading: Reading = AS_WRITTEN,
+) -> None:
+    """Take part in a job as a site. The same command again goes on after any stop.
+
+    Args:
+        url: The coordinator, such as https://hub.example.org:7443.
+        job: This site's copy of the job file.
+        identity: This site's folder of keys.
+        data: This site's file.
+        out: A folder for the site's state, its log of what was sent, and the final model.
+        validation: For a job that is not on tables, this site's file to validate on.
+        approve: Refuse any job but the one with this fingerprint.
+        check: Test the connection, certificate, job and data, and train nothing.
+        device: Where to train, such as cuda.
+        patience: Give up after so many seconds without the coordinator. By default it waits.
+        json: Print the result as one JSON object.
+    """
+    from hansa.launch.job_file import TableFile
+    from hansa.launch.job_yaml import read_job
+    from hansa.launch.joining import Joining
+    from hansa.site import Site
+
+    if not (out or check):
+        raise InputError("name a folder for this site's state with --out")
+    site = Site(url, identity, out or Path(), approve=approve, device=device, patience=patience)
+    own = TableFile(file=str(data), **asdict(reading)) if data else None
+    joining = Joining(site, read_job(job), own, validation, Console())
+    show_log()
+    if check:
+        joining.check()
+        say("The connection, the certificate, the job and the data are in order.")
+    else:
+        finish(joining.join, site.out, json, _AGAIN)

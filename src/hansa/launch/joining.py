@@ -1,0 +1,123 @@
+"""Runs a job file as one real site."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from hansa.data.clients import count_examples
+from hansa.data.tables import Table, column_key, quoted
+from hansa.errors import InputError
+from hansa.job import Job
+from hansa.launch import tables
+from hansa.launch.alone import Alone
+from hansa.launch.building import columns_of, python_plan, table_plan
+from hansa.launch.job_file import JobFile, TableFile
+from hansa.launch.loading import load_own
+from hansa.launch.manifests import OUTCOME, PREPARATION, manifest_of, preparing
+from hansa.launch.outcome import Outcome, Reporter, SiteOutcome
+from hansa.launch.store import Store
+from hansa.learning.folder import RunFolder
+from hansa.prepare import Preparation
+from hansa.runtime.messages import TRAIN, VALIDATION
+from hansa.runtime.participant import Participant
+from hansa.site import Joined, Site
+from hansa.tabular.rows import split
+
+
+@dataclass(frozen=True)
+class Joining:
+    """`data` and `validation` are the site's own files."""
+
+    site: Site
+    file: JobFile
+    data: TableFile | None
+    validation: Path | None
+    reporter: Reporter
+
+    def check(self) -> None:
+        """Tries the data, the connection, the certificate and the job. Nothing is trained or sent."""
+        if self.file.table:
+            self._table()
+            self.site.check(manifest=manifest_of(self.file))
+        else:
+            data = self._loaded()
+            self.site.check(
+                python_plan(self.file).job, data[TRAIN], data.get(VALIDATION), manifest=manifest_of(self.file)
+            )
+
+    def join(self) -> Outcome:
+        store, manifest = Store(self.site.out), manifest_of(self.file)
+        data = self._table() if self.file.table else self._loaded()
+        connection = self.site.connected(manifest)
+        store.begin_or_go_on(self.file)
+        if outcome := store.outcome():
+            self.reporter.notice(f"{store.path} holds this job's finished run; to run it again, choose another --out")
+            return outcome
+        self.reporter.notice(f"{self.site.name} joins job {manifest.fingerprint} at {self.site.url}")
+        outcome = (self._on_table if self.file.table else self._on_own_data)(connection, data, store)
+        store.keep_outcome(outcome)
+        return outcome
+
+    def _on_table(self, connection: Any, table: Table, store: Store) -> Outcome:
+        assert self.file.table and self.data
+        store.require_same_inputs(digests := {self.site.name: tables.digest(self.data)})
+        with connection as participant:
+            preparation = self._checked(participant.serve(preparing(self.file), {TRAIN: table}, PREPARATION))
+            plan, columns = table_plan(self.file, preparation), columns_of(self.file.table, self.file.task)
+            share = self.file.table.held_out if plan.validates else 0.0
+            rows = split(tables.labelled(table, preparation, self.reporter), preparation, columns, share, plan.job.seed)
+            store.keep_inputs(digests)
+            store.keep_preparation(preparation)
+            outcome, joined = self._train(participant, plan.job, {TRAIN: rows.training, VALIDATION: rows.held_out})
+            # The coordinator may leave once this site has, so the result is kept before the lone model is trained.
+            store.keep_outcome(outcome)
+        federated = joined.scores[VALIDATION].pooled if VALIDATION in joined.scores else {}
+        own = Alone(self.file, preparation, self.reporter).beside(federated, self.site.name, rows)
+        return replace(outcome, sites={self.site.name: own})
+
+    def _on_own_data(self, connection: Any, data: dict[str, Any], store: Store) -> Outcome:
+        with connection as participant:
+            outcome, joined = self._train(participant, python_plan(self.file).job, data)
+        scores = joined.scores.get(VALIDATION) or joined.scores.get(TRAIN)
+        counts = (count_examples(data.get(name, ())) or 0 for name in (TRAIN, VALIDATION))
+        return replace(outcome, sites={self.site.name: SiteOutcome(*counts, scores.pooled if scores else {}, {}, {})})
+
+    def _train(self, participant: Participant, job: Job, data: dict[str, Any]) -> tuple[Outcome, Joined]:
+        announced = participant.serve(job.computations, data, OUTCOME)
+        joined = self.site.train(participant, job, data)
+        RunFolder(self.site.out).write_model("model.safetensors", joined.model)
+        try:
+            return Outcome.from_json(announced), joined
+        except (TypeError, msgspec.ValidationError):
+            raise InputError("the coordinator's summary cannot be read; use the same version of Hansa") from None
+
+    def _table(self) -> Table:
+        assert self.file.table
+        if not self.data:
+            raise InputError("name this site's table with --data")
+        table = tables.read(self.data, self.file.table)
+        if not table[self.file.table.label].is_filled.any():
+            raise InputError(f"{table.source} has no row with a label in {quoted(self.file.table.label)}")
+        return table
+
+    def _loaded(self) -> dict[str, Any]:
+        path = tables.path_of(self.data) if self.data else None
+        data = {TRAIN: load_own(self.file, "sites", path, self.site.name)}
+        data |= {VALIDATION: load_own(self.file, "validation", self.validation, self.site.name)}
+        if data[TRAIN] is None:
+            raise InputError("name this site's data with --data")
+        return {name: part for name, part in data.items() if part is not None}
+
+    def _checked(self, announced: Any) -> Preparation:
+        """The preparation decides which cells reach the model, so it must keep to the job."""
+        assert self.file.table
+        preparation, columns = Preparation.from_json(str(announced)), columns_of(self.file.table, self.file.task)
+        label = column_key(columns.label)
+        used = {column_key(part.column) for part in preparation.parts}
+        if column_key(preparation.label.column) != label or used & {label, *columns.unused_keys}:
+            raise InputError("the coordinator asks for a column that the job leaves out; ask who runs it")
+        if preparation.width > self.file.table.most_features:
+            raise InputError("the coordinator asks for more features than the job allows; ask who runs it")
+        return preparation

@@ -1,0 +1,59 @@
+"""Runs a job file as the coordinator of real sites."""
+
+from pathlib import Path
+
+import msgspec
+
+from hansa.errors import InputError, NoClientsError
+from hansa.launch.building import Plan, columns_of, python_plan, table_plan, trackers_of
+from hansa.launch.job_file import JobFile
+from hansa.launch.manifests import OUTCOME, PREPARATION, manifest_of
+from hansa.launch.outcome import Outcome, Reporter, scored, telling_absences
+from hansa.launch.store import Store
+from hansa.launch.table_sites import inherited
+from hansa.learning.folder import RunFolder
+from hansa.prepare import agree
+from hansa.runtime.coordinator import Coordinator
+
+
+def serve(file: JobFile, identity: Path, listen: str, out: Path, reporter: Reporter) -> Outcome:
+    store, manifest = Store(out), manifest_of(file)
+    sites = Coordinator(
+        identity, listen, quorum=file.quorum, deadline=file.deadline, manifest=manifest, sites=_enrolled(out)
+    )
+    with sites:
+        store.begin_or_go_on(file)
+        reporter.notice(f"job {manifest.fingerprint} waits on port {sites.port} for {', '.join(sites.sites)}")
+        plan = _prepared(file, sites, store, reporter) if file.table else python_plan(file)
+        with reporter.progress("training together", plan.rounds) as advance:
+            on_round = telling_absences(advance, reporter)
+            run = plan.run(sites, sites.validation, out=out, on_round=on_round, trackers=trackers_of(file, out))
+        # Once there is an outcome some sites may have left, so none is asked again.
+        if not (outcome := store.outcome()):
+            try:
+                outcome = scored(plan.job, run, sites.validation if plan.validates else None)
+            except NoClientsError as error:
+                reporter.notice(f"the model was not scored, as {error}")
+                outcome = scored(plan.job, run, None)
+            store.keep_outcome(outcome)
+        sites.announce(OUTCOME, msgspec.to_builtins(outcome.as_json()))
+    return outcome
+
+
+def _enrolled(out: Path) -> list[str] | None:
+    """A run keeps the sites that it began with, whoever has joined the roster since."""
+    return RunFolder(out).settings()["sites"].get("names") if (out / "run.json").exists() else None
+
+
+def _prepared(file: JobFile, sites: Coordinator, store: Store, reporter: Reporter) -> Plan:
+    assert file.table
+    preparation = store.preparation() or inherited(file) or agree(sites, columns_of(file.table, file.task))
+    if preparation.width > file.table.most_features:
+        raise InputError(
+            f"the columns make {preparation.width:,} features; raise `table.most_features`, or ignore some"
+        )
+    store.keep_preparation(preparation)
+    for notice in preparation.notices:
+        reporter.notice(notice)
+    sites.announce(PREPARATION, preparation.to_json())
+    return table_plan(file, preparation)
