@@ -5,15 +5,19 @@ from hansa.aggregate.bounds import clip, zero
 from hansa.aggregate.chains import Chain, chain, stage
 from hansa.aggregate.compression import quantise, top_k
 from hansa.aggregate.gathering import geometric_median, krum, median, sample, trimmed_mean
+from hansa.aggregate.gaussian import gaussian, tree_gaussian
 from hansa.aggregate.integers import discretise, modular_clip
 from hansa.aggregate.order import Aggregator
+from hansa.aggregate.private_quantile import PrivateQuantile
 from hansa.aggregate.quantiles import Quantile
-from hansa.aggregate.recipes import compressed, robust, secure
+from hansa.aggregate.recipes import compressed, private, private_secure, robust, secure
 from hansa.aggregate.rotation import dft, hadamard
 from hansa.aggregate.secure_sums import secure_modular_sum, secure_sum
+from hansa.aggregate.skellam import skellam
 
 __all__ = [
     "Aggregator", "Chain", "Quantile", "chain", "clip", "compressed", "concatenate", "dft", "discretise",
     "geometric_median", "hadamard", "ignore_weights", "krum", "mean", "median", "modular_clip", "observe", "quantise",
     "robust", "sample", "secure", "secure_modular_sum", "secure_sum", "stage", "sum", "top_k", "trimmed_mean", "zero",
+    "PrivateQuantile", "gaussian", "private", "private_secure", "skellam", "tree_gaussian",
 ]  # fmt: skip

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from hansa.aggregate.chains import built_in
-from hansa.aggregate.checks import function, optional
+from hansa.aggregate.checks import function, optional, positive
 from hansa.aggregate.order import Aggregator, Role
 from hansa.aggregate.quantiles import Bound, Quantile, count, current_bound, require_bound
 from hansa.core import operators
 from hansa.core.operators import FLOAT
 from hansa.core.state import measure
-from hansa.core.value import Value
+from hansa.core.types import SERVER
+from hansa.core.value import Value, value
 from hansa.errors import InputError
 
 # Zeroing is for garbage, so its bound moves quickly and stays well above nearly every client.
@@ -69,13 +70,20 @@ def clip(
     norm = _norm(update, order, "clip")
     limit = current_bound(CLIPPING if bound is None else bound, norm, secure)
     measure(bound=limit, clipped=count(_exceeds(norm, limit), secure))
-    update = operators.scale(update, operators.map(_clipping_factor, norm, operators.broadcast(limit), batched=True))
+    update = operators.scale(update, operators.map(clipping_factor, norm, operators.broadcast(limit), batched=True))
     if zero_above is not None:
         outer_limit = operators.map(zero_above, limit, returns=FLOAT)
         zeroed = _exceeds(norm, outer_limit)
         measure(zeroing_bound=outer_limit, zeroed=count(zeroed, secure))
         update = _without(update, zeroed)
     return inner(update, weight)
+
+
+@built_in(Role.ANYWHERE, bound=positive)
+def zero_unseen(inner: Aggregator, update: Value, weight: Value, bound: float) -> Value:
+    """Is `zero` at a fixed bound, and counts nothing, so that it reveals nothing."""
+    zeroed = _exceeds(_norm(update, math.inf, "zero_unseen"), value(float(bound), SERVER))
+    return inner(_without(update, zeroed), weight)
 
 
 def _norm(update: Value, order: float, user: str) -> Value:
@@ -93,5 +101,5 @@ def _without(update: Value, zeroed: Value) -> Value:
     return operators.scale(update, operators.map(lambda flag: (~flag).float(), zeroed, batched=True))
 
 
-def _clipping_factor(norm: Tensor, limit: Tensor) -> Tensor:
+def clipping_factor(norm: Tensor, limit: Tensor) -> Tensor:
     return torch.where(norm <= limit, 1.0, limit / norm).nan_to_num(0.0)

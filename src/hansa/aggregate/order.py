@@ -33,6 +33,7 @@ class Role(Enum):
     SPARSIFY = _SENDING, _SENDING, "sends a few entries"
     SECURE = _SENDING, _SENDING, "sends values through a secure sum"
     GATHER = _SENDING, _SENDING, "sends values whole, for the server to compare"
+    PRIVATE = _SENDING, _SENDING, "adds noise to a sum of clipped values"
     FUNCTION = _SENDING, _SENDING, "is an aggregator in itself"
 
     def __init__(self, first: int, last: int, does: str) -> None:
@@ -42,7 +43,7 @@ class Role(Enum):
         return self.first <= other.last
 
 
-_RULES_OF_THEIR_OWN = (Role.MEAN, Role.SUM, Role.SECURE, Role.GATHER, Role.FUNCTION)
+_RULES_OF_THEIR_OWN = (Role.MEAN, Role.SUM, Role.SECURE, Role.GATHER, Role.PRIVATE, Role.FUNCTION)
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,6 +77,8 @@ def _clash(one: Role, other: Role) -> str | None:
         return f"one {one.does} and the other {other.does}"
     if (one is Role.MEAN and other is Role.MEAN) or (one is Role.GATHER and other in (Role.MEAN, Role.SUM)):
         return "each says how the clients' values are combined"
+    if one is Role.PRIVATE and other in (Role.ZERO, Role.CLIP, Role.MEAN):
+        return "one adds noise, and the other reveals exact counts or weights"
     if one is Role.ROTATE and other is Role.SPARSIFY:
         return "a rotation spreads out the large entries, and is another one by the time a remainder is sent"
     return None

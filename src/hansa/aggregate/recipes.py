@@ -1,12 +1,15 @@
-"""Ready-made chains. Each zeroes and clips with bounds that adapt, and then takes the mean."""
+"""Ready-made chains. Each zeroes garbage, clips to a bound that adapts, and then takes the mean."""
 
 from hansa.aggregate.basic import mean
-from hansa.aggregate.bounds import clip, zero
+from hansa.aggregate.bounds import clip, zero, zero_unseen
 from hansa.aggregate.chains import Chain, chain
 from hansa.aggregate.compression import quantise
+from hansa.aggregate.gaussian import gaussian
 from hansa.aggregate.secure_sums import secure_sum
+from hansa.aggregate.skellam import skellam
 
 MOST_WEIGHT = 2**20 - 1
+GARBAGE = 21.0  # where the bound of `zero()` starts; to adapt, it would need counts
 
 
 def robust(*, zeroing: bool = True, clipping: bool = True, weighted: bool = True) -> Chain:
@@ -27,6 +30,16 @@ def secure(*, zeroing: bool = True, clipping: bool = True, weighted: bool = True
     """Is `robust`, with every sum a secure one: values, weights and counts. Weights are clipped to 2^20 - 1."""
     weight_sum = secure_sum(MOST_WEIGHT, lower=0)
     return chain(*_bounds(zeroing, clipping, secure=True), mean(weighted=weighted, weight_sum=weight_sum), secure_sum())
+
+
+def private(noise: float, clients: float, *, zero_above: float = GARBAGE) -> Chain:
+    """Has central differential privacy for each client. It is unweighted, and reveals no exact count."""
+    return chain(zero_unseen(zero_above), gaussian(noise, clients))
+
+
+def private_secure(noise: float, clients: int, *, bits: int = 20, zero_above: float = GARBAGE) -> Chain:
+    """Is `private`, with the noise shared out among the clients under a secure sum."""
+    return chain(zero_unseen(zero_above), skellam(noise, clients, bits=bits, rotation="hadamard"))
 
 
 def _bounds(zeroing: bool, clipping: bool, secure: bool = False) -> list[Chain]:

@@ -1,0 +1,101 @@
+"""Central differential privacy for clients. The server sees the clipped updates, and adds the noise to their sum."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hansa import tree
+from hansa.aggregate.bounds import clipping_factor
+from hansa.aggregate.chains import built_in
+from hansa.aggregate.checks import number, positive, whole
+from hansa.aggregate.layout import layout_of
+from hansa.aggregate.order import Aggregator, Role
+from hansa.aggregate.private_quantile import MEDIAN, PrivateBound, PrivateQuantile, require_private_bound, vote
+from hansa.core import operators
+from hansa.core.blocks import wide
+from hansa.core.operators import FLOAT
+from hansa.core.state import measure, round_number, state
+from hansa.core.types import SERVER
+from hansa.core.value import Value, value
+from hansa.privacy.noise import with_gaussian
+
+multiplier = number(0, ends="[)")
+
+
+def require_noise_for_values(noise: float, clients: float, clip: PrivateBound, **_: Any) -> None:
+    if isinstance(clip, PrivateQuantile):
+        clip.value_noise(noise, clients)
+
+
+@built_in(Role.PRIVATE, require_noise_for_values, noise=multiplier, clients=positive, clip=require_private_bound)
+def gaussian(
+    inner: Aggregator, update: Value, weight: Value, noise: float, clients: float, clip: PrivateBound = MEDIAN
+) -> Value:
+    """Gives `(sum of clipped updates + N(0, (noise * clip)^2)) / clients` (McMahan et al., 2018).
+
+    `clients` is the expected number, never the actual one, and weights are ignored. A `PrivateQuantile` takes a part of
+    the noise for its count, so that a round costs one `Gaussian(noise)` either way. Only noised values are measured.
+    """
+    operators.float_leaves(update, "gaussian")
+    norm = operators.norm(update)
+    if isinstance(clip, PrivateQuantile):
+        bound, noise = _tracked(clip, norm, noise, clients), clip.value_noise(noise, clients)
+    else:
+        bound = value(float(clip), SERVER)
+    measure(bound=bound)
+
+    def noisy_mean(total: Any, bound: Tensor) -> Any:
+        return tree.map(lambda leaf: with_gaussian(leaf, noise * float(bound)) / clients, total)
+
+    total = _clipped_sum(update, norm, bound)
+    return operators.convert(operators.map(noisy_mean, total, bound, returns=total.member), update.member)
+
+
+def _tracked(quantile: PrivateQuantile, norm: Value, noise: float, clients: float) -> Value:
+    estimate, stddev = state("estimate", float(quantile.initial)), quantile.count_stddev(noise, clients)
+    votes = operators.sum(operators.map(vote, norm, operators.broadcast(estimate.value), batched=True))
+
+    def moved(estimate: Tensor, votes: Tensor) -> Tensor:
+        return quantile.moved(estimate, with_gaussian(votes, stddev), clients)
+
+    estimate.set(operators.map(moved, estimate.value, votes, returns=FLOAT))
+    return estimate.value
+
+
+def _clipped_sum(update: Value, norm: Value, bound: Value) -> Value:
+    factor = operators.map(clipping_factor, norm, operators.broadcast(bound), batched=True)
+    return operators.sum(operators.scale(operators.cast(update, wide), factor))
+
+
+@built_in(Role.PRIVATE, noise=multiplier, clients=positive, clip=positive, period=whole(1))
+def tree_gaussian(
+    inner: Aggregator, update: Value, weight: Value, noise: float, clients: float, clip: float, period: int
+) -> Value:
+    """Is `gaussian` with noise that cancels between rounds: DP-FTRL (Kairouz et al., 2021).
+
+    Each node of a binary tree over `period` rounds has its own noise, and the sum of the first t results holds one node
+    for each set bit of t. If a client takes part once a period, a period costs `Gaussian(noise / sqrt(depth))`, where
+    the depth is `period.bit_length()`. The state holds the noise, so it must stay as secret as the updates.
+    """
+    layout = layout_of(update, "tree_gaussian")
+    nodes = state("nodes", torch.zeros(period.bit_length(), sum(layout.sizes), dtype=torch.float64))
+
+    def noisy_mean(total: Any, nodes: Tensor, round: Tensor) -> tuple[Any, Tensor]:
+        change, nodes = _next_leaf(nodes, int(round) % period + 1, noise * clip)
+        return layout.from_joined((layout.joined(total) + change) / clients), nodes
+
+    total = _clipped_sum(update, operators.norm(update), value(float(clip), SERVER))
+    returns = update.member, nodes.value.member
+    result, advanced = operators.map(noisy_mean, total, nodes.value, round_number(), returns=returns)
+    nodes.set(advanced)
+    return result
+
+
+def _next_leaf(nodes: Tensor, leaf: int, stddev: float) -> tuple[Tensor, Tensor]:
+    """The node that ends at this leaf takes the place of the lower ones. Gives the change in the running noise."""
+    level = int(math.log2(leaf & -leaf))
+    nodes = nodes.clone()
+    nodes[level] = with_gaussian(torch.zeros_like(nodes[level]), stddev)
+    return nodes[level] - nodes[:level].sum(0), nodes

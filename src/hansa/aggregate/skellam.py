@@ -1,0 +1,158 @@
+"""Distributed differential privacy for clients. Each adds a share of the noise, and only the sum is opened."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import NormalDist
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hansa.aggregate.basic import concatenate
+from hansa.aggregate.chains import built_in, chain
+from hansa.aggregate.checks import number, optional, whole
+from hansa.aggregate.gaussian import multiplier, require_noise_for_values
+from hansa.aggregate.layout import layout_of
+from hansa.aggregate.order import Aggregator, Role
+from hansa.aggregate.private_quantile import MEDIAN, PrivateBound, PrivateQuantile, require_private_bound, vote
+from hansa.aggregate.rotation import dft, hadamard
+from hansa.core import operators, secure, types
+from hansa.core.operators import FLOAT, INTEGER
+from hansa.core.state import measure, state
+from hansa.core.types import SERVER, TensorType
+from hansa.core.value import Value, value
+from hansa.errors import InputError
+from hansa.kernels import quantise
+from hansa.privacy import noise as draw
+from hansa.privacy.accounting import Skellam
+from hansa.privacy.metering import Cost, charged_map
+
+_ROTATIONS = {"dft": dft, "hadamard": hadamard}
+_VOTE, _VOTE_RING = 32, 2**40  # a vote is many steps of noise wide, so that it costs no more than with normal noise
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The finest integers whose noisy sum rarely wraps, with the sensitivities after rounding to them."""
+
+    noise: float
+    clip: float
+    clients: int
+    honest: int
+    size: int
+    bits: int
+    wrapping: float = 1e-4
+
+    @property
+    def reach(self) -> float:
+        """The standard deviations that the ring holds on either side of zero."""
+        return -NormalDist().inv_cdf(self.wrapping / 2)
+
+    @cached_property
+    def scale(self) -> float:
+        n, k = self.clients, self.reach
+        if 4**self.bits <= n * k**2 or self.bits < math.log2(n):
+            raise InputError(f"{self.bits} bits cannot hold the sum of {n} clients; raise `bits`")
+        spread = self.clip * math.sqrt(n**2 / self.size + n * self.noise**2 / self.honest)
+        return min(1e6, math.sqrt(4**self.bits - n * k**2) / (2 * k * spread))
+
+    @property
+    def local_stddev(self) -> float:
+        return self.noise * self.clip * self.scale / math.sqrt(self.honest)
+
+    @property
+    def l2(self) -> float:
+        """Rounding moves each entry by less than one."""
+        return (self.clip + 1e-5) * self.scale + math.sqrt(self.size)
+
+    @property
+    def release(self) -> Skellam:
+        l1 = math.ceil(self.l2 * min(math.sqrt(self.size), self.l2))
+        return Skellam(self.honest * self.local_stddev**2, l1, self.l2)
+
+    def encode(self, vector: Tensor, bound: Tensor) -> Tensor:
+        """`bound` maps to the grid's own clip, so that the cost is the same whatever bound the server sends."""
+        unit = (vector.double() / torch.maximum(vector.double().norm(), bound)).nan_to_num(0, 0, 0).cpu()
+        rounded = quantise.round_stochastically(unit * (self.clip * self.scale), draw.uniform(unit.shape))
+        return (rounded.long() + draw.skellam(unit.shape, self.local_stddev**2)).to(vector.device)
+
+    def decode(self, total: Tensor, bound: Tensor) -> Tensor:
+        return _signed(total, 2**self.bits) * (float(bound) / (self.clip * self.scale * self.clients))
+
+
+def _require_sound(clients: int, honest: int | None, quorum: int | None, rotation: str, **options: Any) -> None:
+    require_noise_for_values(clients=clients, **options)
+    if not (honest or clients) <= (quorum or clients) <= clients:
+        raise InputError("`honest` can be at most `quorum`, and that at most `clients`")
+    if rotation not in _ROTATIONS:
+        raise InputError(f"`rotation` must be 'dft' or 'hadamard', not {rotation!r}")
+
+
+@built_in(
+    Role.PRIVATE,
+    _require_sound,
+    noise=multiplier,
+    clients=whole(1),
+    clip=require_private_bound,
+    bits=whole(1, 22),
+    honest=optional(whole(1)),
+    quorum=optional(whole(1)),
+    wrapping=number(0, 1),
+)
+def skellam(
+    inner: Aggregator,
+    update: Value,
+    weight: Value,
+    noise: float,
+    clients: int,
+    clip: PrivateBound = MEDIAN,
+    *,
+    bits: int = 20,
+    honest: int | None = None,
+    quorum: int | None = None,
+    rotation: str = "dft",
+    wrapping: float = 1e-4,
+) -> Value:
+    """Is `gaussian` without trust in the server: the Skellam mechanism (Agarwal et al., 2021).
+
+    A client rotates, clips and rounds its update, adds integer noise, and joins a secure sum of `bits` bits, in which an
+    entry wraps with probability `wrapping`. Any `honest` clients' noise is enough, if no sum of fewer than `quorum`
+    clients is opened. The server learns that sum and, for a `PrivateQuantile`, a count that is noised likewise.
+    """
+    layout_of(update, "skellam")
+    honest, quorum = honest or clients, quorum or clients
+
+    def noisy_mean(vector: Value, _: Value) -> Value:
+        [sent] = types.tensors(vector.member)
+        if isinstance(clip, PrivateQuantile):
+            bound = _tracked(clip, operators.norm(vector), clip.count_stddev(noise, clients), clients, honest, quorum)
+            grid = Grid(clip.value_noise(noise, clients), clip.initial, clients, honest, sent.size[0], bits, wrapping)
+        else:
+            bound, grid = value(float(clip), SERVER), Grid(noise, clip, clients, honest, sent.size[0], bits, wrapping)
+        measure(bound=bound)
+        integers, cost = TensorType(torch.int64, sent.shape), Cost((grid.release,), quorum)
+        noised = charged_map(grid.encode, vector, operators.broadcast(bound), returns=integers, cost=cost)
+        total = secure.secure_modular_sum(noised, 2**bits)
+        return operators.map(lambda *held: grid.decode(*held).to(sent.dtype), total, bound, returns=sent)
+
+    return chain(concatenate(), _ROTATIONS[rotation](), noisy_mean)(update)
+
+
+def _tracked(quantile: PrivateQuantile, norm: Value, stddev: float, clients: int, honest: int, quorum: int) -> Value:
+    estimate, variance = state("estimate", float(quantile.initial)), (2 * _VOTE * stddev) ** 2
+
+    def noisy_vote(norm: Tensor, estimate: Tensor) -> Tensor:
+        return (2 * _VOTE * vote(norm, estimate)).long() + int(draw.skellam([1], variance / honest))
+
+    def moved(estimate: Tensor, total: Tensor) -> Tensor:
+        return quantile.moved(estimate, _signed(total, _VOTE_RING) / (2 * _VOTE), clients)
+
+    cost = Cost((Skellam(variance, _VOTE, _VOTE),), quorum)
+    votes = charged_map(noisy_vote, norm, operators.broadcast(estimate.value), returns=INTEGER, cost=cost)
+    estimate.set(operators.map(moved, estimate.value, secure.secure_modular_sum(votes, _VOTE_RING), returns=FLOAT))
+    return estimate.value
+
+
+def _signed(total: Tensor, modulus: int) -> Tensor:
+    return quantise.wrap(total, -modulus // 2, modulus // 2).double()

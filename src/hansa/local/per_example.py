@@ -1,0 +1,121 @@
+"""Sums of gradients that are clipped one example at a time. `one_by_one` defines them, and the others are faster.
+
+A gradient that is not finite counts as zero, so that no row can show itself by spoiling the sum.
+"""
+
+import secrets
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.func import functional_call, grad, vmap
+
+from hansa import randomness, tree
+from hansa.local.assignment import Unfit
+from hansa.local.batches import batch_loss, loss_of
+from hansa.local.losses import Loss
+from hansa.local.network import load, tensors_of
+from hansa.local.optimizers import Weights
+from hansa.local.rowwise import RowwiseGraph
+from hansa.privacy import noise
+
+_GRADIENT_ENTRIES = 2**23  # that `vmapped` holds at once
+
+
+def trainable(model: nn.Module) -> Weights:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def zeros(model: nn.Module) -> Weights:
+    return {name: torch.zeros_like(parameter, dtype=torch.float64) for name, parameter in trainable(model).items()}
+
+
+def one_by_one(model: nn.Module, loss: Loss | None, rows: Iterable[Callable[[], Any]], bound: float) -> Weights:
+    """Each of `rows` fetches a batch of one. No row's randomness or buffers depend on the rows before it."""
+    parameters, total = trainable(model), zeros(model)
+    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    for fetch in rows:
+        randomness.seed_globals(secrets.randbits(63), next(iter(total.values())).device)
+        gradient = torch.autograd.grad(batch_loss(model, loss, fetch()), [*parameters.values()], materialize_grads=True)
+        _add_clipped(total, {name: part.to_dense()[None] for name, part in zip(total, gradient, strict=True)}, bound)
+        load(tensors_of(model), buffers)
+    return total
+
+
+def vmapped(model: nn.Module, loss: Loss | None, batch: Any, bound: float) -> Weights:
+    """Raises for a model that draws at random, changes a buffer or branches on its input."""
+    parameters, total = {name: parameter.detach() for name, parameter in trainable(model).items()}, zeros(model)
+
+    def row_loss(weights: Weights, row: Any) -> Tensor:
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return functional_call(model, weights, args, kwargs)
+
+        return batch_loss(forward, loss, tree.map(lambda leaf: leaf[None], row)).reshape(())
+
+    step = max(1, _GRADIENT_ENTRIES // sum(part.numel() for part in total.values()))
+    for parts in zip(*(leaf.split(step) for leaf in tree.flatten(batch)), strict=True):
+        _add_clipped(total, vmap(grad(row_loss), in_dims=(None, 0))(parameters, tree.pack_as(batch, parts)), bound)
+    return total
+
+
+def _add_clipped(total: Weights, gradients: Weights, bound: float) -> None:
+    factors = _factors(sum(_squared_norms(part) for part in gradients.values()), bound)
+    for name, part in gradients.items():
+        total[name] += torch.tensordot(factors.to(part.dtype), part.nan_to_num(0, 0, 0), dims=1)
+
+
+class GhostNorms:
+    """For linear layers joined by operations on single rows. It never makes an example's gradient.
+
+    That gradient is the outer product of a layer's input and its output's gradient, so its norm is the product of
+    theirs (Goodfellow, 2015).
+    """
+
+    def __init__(self, model: nn.Module, loss: Loss | None, batch: Sequence[Tensor]) -> None:
+        if loss is None or not isinstance(batch, tuple | list):
+            raise Unfit("the model computes its own loss, or takes its inputs by name")
+        self.model, self.loss, self.graph = model, loss, RowwiseGraph(model, batch[:-1])
+        if not self.graph.flat_layers.issuperset(self.graph.layers):
+            raise Unfit("a linear layer gets several vectors a row")
+
+    def __call__(self, batch: Sequence[Tensor], bound: float) -> Weights:
+        layers, inputs, slopes = self._forward_and_back(batch)
+        parts = list(zip(layers, inputs, slopes, strict=True))
+        squares = sum((_squared_norms(x) + (layer.bias is not None)) * _squared_norms(g) for layer, x, g in parts)
+        factors, sums = _factors(squares, bound), {}
+        for layer, rows, slope in parts:
+            slope = slope.nan_to_num(0, 0, 0) * factors[:, None].to(slope.dtype)
+            sums[layer.weight] = slope.T @ rows.nan_to_num(0, 0, 0)
+            if layer.bias is not None:
+                sums[layer.bias] = slope.sum(0)
+        return {name: sums[parameter].double() for name, parameter in trainable(self.model).items()}
+
+    def _forward_and_back(self, batch: Sequence[Tensor]) -> tuple[list[Any], list[Tensor], Sequence[Tensor]]:
+        """Gives the layers, the input of each, and the gradient of each row's own loss at its output."""
+        layers, inputs, outputs = [], [], []
+
+        def linear(name: str, rows: Tensor) -> Tensor:
+            layer: Any = self.model if isinstance(self.model, nn.Linear) else self.model.get_submodule(name)
+            layers.append(layer)
+            inputs.append(rows.detach())
+            outputs.append(F.linear(rows, layer.weight, layer.bias))
+            return outputs[-1]
+
+        predicted = self.graph(linear, _drop, *batch[:-1])
+        losses = vmap(lambda output, label: loss_of(self.loss, output[None], label[None]))(predicted, batch[-1])
+        return layers, inputs, torch.autograd.grad(losses.sum(), outputs, materialize_grads=True)
+
+
+def _drop(rows: Tensor, share: float) -> Tensor:
+    """Masks that follow from the seed would shift from row to row when one is added."""
+    return rows * ((noise.uniform(rows.shape) >= share) / (1 - share)).to(rows)
+
+
+def _squared_norms(rows: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(rows.reshape(len(rows), -1), dim=1, dtype=torch.float64).square()
+
+
+def _factors(squared_norms: Any, bound: float) -> Tensor:
+    return (bound / squared_norms.sqrt()).clamp(max=1).nan_to_num(0)

@@ -1,0 +1,95 @@
+"""Local training with differential privacy for each record: DP-SGD (Abadi et al., 2016)."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hansa.core.columns import to_device
+from hansa.core.steps import Host
+from hansa.errors import InputError
+from hansa.local import per_example
+from hansa.local.assignment import Assignment
+from hansa.local.batches import Examples
+from hansa.local.descent import Descent
+from hansa.local.loop import Loop, Visit
+from hansa.local.network import Network
+from hansa.local.optimizers import Weights
+from hansa.local.training import LocalTraining
+from hansa.privacy import noise
+
+
+@dataclass(frozen=True)
+class NoisyStep:
+    """A step sums a Poisson sample's gradients, each clipped to `clip`, and adds noise of `noise * clip`."""
+
+    sampling: float
+    clip: float
+    noise: float
+
+
+class _Rows(Examples):
+    def at(self, positions: Tensor) -> Any:
+        return to_device(self._take(positions), self.device)
+
+
+class PrivateLoop(Loop):
+    """The optimizer sees only noisy sums, divided by `batch_size`. It reports no count and no loss.
+
+    A client without rows takes the same steps on noise alone.
+    """
+
+    def __init__(self, network: Network, host: Host, training: LocalTraining, step: NoisyStep) -> None:
+        super().__init__(network, host, training)
+        self.step, self.channels_last = step, False
+        self._lay_out(torch.contiguous_format)
+        self._ways = [] if host.engine == "loop" else [self._by_ghost_norms, self._by_vmap]
+        self._ghost: per_example.GhostNorms | None = None
+
+    def visit(self, assignment: Assignment, position: int) -> Visit:
+        descent = Descent(self.training, self.begin(assignment, position), assignment, {}, self.sgd_rate)
+        rows = _Rows(assignment.data[position], self.training, self.host.device)
+        if rows.is_stream:
+            raise InputError("privacy for records samples rows by position, so give tensors or a Dataset, not a stream")
+        for _ in range(self.training.steps or 1):
+            descent.step(partial(self._set_gradients, rows))
+        return Visit()
+
+    def _set_gradients(self, rows: _Rows) -> Tensor:
+        sums = self._clipped_sums(rows, noise.poisson_sample(rows.rows or 0, self.step.sampling))
+        for name, parameter in self.parameters.items():
+            noisy = noise.with_gaussian(sums[name], self.step.noise * self.step.clip)
+            parameter.grad = (noisy / (self.training.batch_size or 1)).to(parameter.dtype)
+        return torch.zeros(())
+
+    def _clipped_sums(self, rows: _Rows, sample: Tensor) -> Weights:
+        # A collate function may pad a row to fit the others, so only plain tensors go as one batch.
+        while self._ways and len(sample) and rows.tensors is not None:
+            try:
+                return self._ways[0](rows.at(sample))
+            except Exception:  # a fault in the data is raised again below
+                del self._ways[0]
+        fetchers = (partial(rows.at, position[None]) for position in sample)
+        return per_example.one_by_one(self.replica.model, self.loss, fetchers, self.step.clip)
+
+    def _by_ghost_norms(self, batch: Any) -> Weights:
+        self._ghost = self._ghost or per_example.GhostNorms(self.replica.model, self.loss, batch)
+        return self._ghost(batch, self.step.clip)
+
+    def _by_vmap(self, batch: Any) -> Weights:
+        return per_example.vmapped(self.replica.model, self.loss, batch, self.step.clip)
+
+
+class PrivateGradient(PrivateLoop):
+    """One step of plain SGD, whose change is exactly linear in the noisy sum, so that clients' noises add up."""
+
+    def visit(self, assignment: Assignment, position: int) -> Visit:
+        self._rate = (self.sgd_rate or 0) * assignment.factor
+        return super().visit(assignment, position)
+
+    def write_changes(self, start: Weights, changes: Weights) -> None:
+        for name, change in changes.items():
+            gradient = self.parameters[name].grad if name in self.parameters else None
+            change.copy_(0 if gradient is None else gradient * self._rate)

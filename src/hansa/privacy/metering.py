@@ -1,0 +1,121 @@
+"""Steps that carry their cost, so that whoever runs an exchange can charge it without knowing the job."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from hansa.core.cohort import Cohort, PerClient
+from hansa.core.exchange import Exchange, Reply
+from hansa.core.steps import Function
+from hansa.core.types import Type
+from hansa.core.value import Value, apply
+from hansa.errors import InputError, NoClientsError
+from hansa.privacy.accounting import Release, epsilon_of
+from hansa.privacy.budget import Privacy, Spent
+from hansa.privacy.ledger import Ledger
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What one run of a step releases. Its noise is complete only in a secure sum over `quorum` clients."""
+
+    releases: tuple[Release, ...] = ()
+    quorum: int = 1
+
+
+@dataclass(eq=False, kw_only=True)
+class Charged:
+    """Marks a step that adds noise at a client."""
+
+    charge: Cost
+
+
+@dataclass(eq=False)
+class _ChargedFunction(Charged, Function):
+    pass
+
+
+def charged_map(function: Callable[..., Any], *arguments: Value, returns: Type, cost: Cost) -> Value:
+    """Is `hansa.map` for a function that adds noise at each client."""
+    return apply(_ChargedFunction(function, returns, charge=cost), list(arguments), returns)
+
+
+def cost_of(exchange: Exchange) -> Cost:
+    costs = [step.charge for step in exchange.steps if isinstance(step, Charged)]
+    releases = tuple(release for cost in costs for release in cost.releases)
+    return Cost(releases, max((cost.quorum for cost in costs), default=1))
+
+
+@dataclass(frozen=True)
+class Meter:
+    """One job's account in a ledger."""
+
+    ledger: Ledger
+    account: str
+    budget: Privacy
+
+    @property
+    def spent(self) -> Spent:
+        delta = self.budget.delta
+        return Spent(epsilon_of(self.ledger.releases(self.account), delta), delta, self.budget.unit)
+
+    def charge(self, releases: Sequence[Release]) -> None:
+        if releases:
+            self.ledger.charge(releases, self.account, self.budget)
+
+    def affords(self, releases: Sequence[Release]) -> bool:
+        after = self.ledger.releases(self.account) + Counter(releases)
+        return epsilon_of(after, self.budget.delta) <= self.budget.epsilon
+
+    def before_reply(self, exchange: Exchange, summed_with: int = 1) -> None:
+        """A site calls this each time before it works on an exchange, and sends nothing if it raises.
+
+        `summed_with` is the fewest sites, itself included, over which the site lets the sum be opened.
+        """
+        cost = cost_of(exchange)
+        if summed_with < cost.quorum:
+            raise InputError(f"this step's noise is shared out, so it needs a secure sum of {cost.quorum} sites")
+        self.charge(cost.releases)
+
+
+@dataclass(frozen=True)
+class Metered(Cohort):
+    """Charges simulated sites as real ones charge themselves, and opens no sum that lacks some of its noise."""
+
+    cohort: Cohort
+    meters: Mapping[str, Meter] = field(default_factory=dict)  # by site
+
+    @property
+    def members(self) -> Sequence[int]:
+        return self.cohort.members
+
+    def name(self, client: int) -> str:
+        return self.cohort.name(client)
+
+    def run(
+        self, exchange: Exchange, message: Sequence[Any], clients: Sequence[int], held: Sequence[PerClient | None]
+    ) -> Reply:
+        cost = cost_of(exchange)
+        for site in self.meters.keys() & map(self.name, clients):
+            self.meters[site].charge(cost.releases)
+        reply = self.cohort.run(exchange, message, clients, held)
+        if (present := len(clients) - len(reply.absent)) < cost.quorum:
+            absent = {self.name(client): reason for client, reason in reply.absent.items()}
+            raise NoClientsError(f"the noise needs {cost.quorum} clients, and {present} answered", absent)
+        reply.notes.pop("engine", None)  # the choice of one can depend on a client's size
+        reply.notes.pop("weights", None)
+        return reply
+
+    def __enter__(self) -> Self:
+        self.cohort.__enter__()
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.cohort.__exit__(*details)
+
+
+def meters_for(ledgers: Mapping[str, Ledger], sites: Cohort, account: str, budget: Privacy) -> dict[str, Meter]:
+    if unknown := ledgers.keys() - map(sites.name, sites.members):
+        raise InputError(f"`ledgers` names {min(unknown, key=str)!r}, which is no site's name")
+    return {site: Meter(ledger, account, budget) for site, ledger in ledgers.items()}

@@ -1,0 +1,45 @@
+"""Noise and samples that nobody can repeat. Every bit comes from the operating system, and none from a seed."""
+
+import math
+import os
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_POISSON_REACH = 9  # standard deviations: beyond them lies less than a uniform number can resolve
+
+
+def uniform(shape: Sequence[int]) -> Tensor:
+    """Draws float64 from 2^52 even levels, strictly between 0 and 1."""
+    words = np.frombuffer(os.urandom(8 * math.prod(shape)), np.uint64)
+    return torch.from_numpy(((words >> 12) + 0.5) / 2**52).reshape(tuple(shape))
+
+
+def with_gaussian(values: Tensor, stddev: float) -> Tensor:
+    """Adds normal noise in float64. Rounding the sum back drops the low bits, which could tell noise from value."""
+    drawn = torch.special.ndtri(uniform(values.shape)).to(values.device)
+    return drawn.mul_(stddev).add_(values).to(values.dtype)
+
+
+def poisson_sample(size: int, rate: float) -> Tensor:
+    """Gives the positions of a sample that holds each of `size` things with probability `rate`, independently."""
+    return (uniform([size]) < rate).nonzero()[:, 0]
+
+
+def skellam(shape: Sequence[int], variance: float) -> Tensor:
+    """Draws int64 differences of two Poisson numbers. A sum of such noises is another, as with normal ones."""
+    first, second = torch.searchsorted(_poisson_cdf(variance / 2), uniform([2, *shape]))
+    return first - second
+
+
+@lru_cache(maxsize=4)
+def _poisson_cdf(mean: float) -> Tensor:
+    """Starts at the least count that can be drawn. That offset cancels in a difference."""
+    reach = _POISSON_REACH * (math.sqrt(mean) + 3)
+    counts = torch.arange(max(0, math.floor(mean - reach)), math.ceil(mean + reach), dtype=torch.float64)
+    log_masses = torch.cat([counts.new_zeros(1), (mean / (counts + 1)).log().cumsum(0)])
+    cdf = log_masses.softmax(0).cumsum(0)
+    return cdf / cdf[-1]
