@@ -10,7 +10,7 @@ from torch import nn, optim
 from hansa.errors import InputError
 from hansa.job import Job
 from hansa.learning import work
-from hansa.learning.client import Client, Trained
+from hansa.learning.client import Client, ClientWork, Trained
 from hansa.learning.finalizers import ServerOptimizer, Yogi
 from hansa.local.network import Selection
 from hansa.local.optimizers import Schedule
@@ -24,7 +24,9 @@ __all__ = [
 
 def fed_sgd(job: Job, lr: float = 0.1, schedule: Schedule | None = None) -> Job:
     """Clients send one gradient over all their rows, and the server steps (McMahan et al., 2017)."""
-    return replace(job, work=work.full_gradient, finalize=ServerOptimizer(partial(optim.SGD, lr=lr), schedule))
+    return replace(
+        job, work=_only(job, work.full_gradient), finalize=ServerOptimizer(partial(optim.SGD, lr=lr), schedule)
+    )
 
 
 def fed_prox(job: Job, mu: float) -> Job:
@@ -60,12 +62,18 @@ def _fed_opt(job: Job, kind: type[optim.Optimizer], schedule: Schedule | None, *
 
 def mime_lite(job: Job) -> Job:
     """Clients step with the state that the server keeps for their optimizer (Karimireddy et al., 2021)."""
-    return replace(job, work=work.frozen_optimizer)
+    return replace(job, work=_only(job, work.frozen_optimizer))
 
 
 def scaffold(job: Job) -> Job:
     """Control variates correct each client's drift (Karimireddy et al., 2020)."""
-    return replace(job, work=work.control_variates)
+    return replace(job, work=_only(job, work.control_variates))
+
+
+def _only(job: Job, wanted: ClientWork) -> ClientWork:
+    if job.work not in (None, wanted):
+        raise InputError("the job already has client work of its own, and this algorithm would replace it")
+    return wanted
 
 
 def fed_per(job: Job, personal: Selection) -> Job:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from hansa import aggregate as aggregators
 from hansa.core.cohort import PerClient, Remote, Runtime
@@ -28,10 +28,11 @@ from hansa.learning.folder import RunFolder
 from hansa.learning.history import Criterion, Record
 from hansa.learning.round import Algorithm
 from hansa.learning.run import Progress, Run
-from hansa.learning.settings import describe, describe_model
-from hansa.learning.warm_start import Source, slots_of, warmed
+from hansa.learning.settings import describe_job
+from hansa.learning.warm_start import Source, other_frozen, slots_of, warmed
 from hansa.learning.work import local_steps
-from hansa.local.network import Network, Selection
+from hansa.local.evaluation import outputs_for, reading_for
+from hansa.local.network import Network, Selection, tensors_of
 from hansa.local.training import LocalTraining
 from hansa.manifest import Manifest, hash_sources
 from hansa.metrics import Task, resolve
@@ -64,6 +65,7 @@ class Job:
     personal: Selection = ()
     work: ClientWork | None = None
     distribute: Callable[[Value], Value] | None = None
+    secure: bool = False
 
     def __post_init__(self) -> None:
         require_count("seed", self.seed, least=0)
@@ -104,7 +106,7 @@ class Job:
 
     def manifest(self, sources: Iterable[str | Path] = ()) -> Manifest:
         """Lists all that can leave a site. Functions count by name only, unless their files are among `sources`."""
-        settings = describe(self) | {"model": describe_model(self._network), "sources": hash_sources(sources)}
+        settings = describe_job(self, self._network) | {"sources": hash_sources(sources)}
         return Manifest(settings, flows_of(self.computations))
 
     def run(
@@ -116,7 +118,7 @@ class Job:
         out: PathLike | None = None,
         validate: Runtime | None = None,
         validate_every: int = 1,
-        best: str = "loss",
+        best: str | None = None,
         keep: str = "last",
         stop: Callable[[Sequence[Record]], bool] | None = None,
         trackers: Sequence[ReleaseManager] = (),
@@ -139,15 +141,25 @@ class Job:
             raise InputError(f"`keep` must be 'last' or 'best', not {keep!r}")
         if isinstance(stop, Patience) and validate is None:
             raise InputError("`Patience` watches validation scores; pass the sites to score as `validate`")
-        settings = {
-            "job": describe(self) | {"model": type(self._network.template).__name__},
-            "sites": _runtime("sites", sites).settings,
-        }
-        listeners = [_as_listener(tracker) for tracker in trackers] + ([on_round] if on_round else [])
+        names = self._names(_runtime("sites", sites))
+        if names and validate and self._names(_runtime("validate", validate)) != names:
+            raise InputError("with personal layers, `validate` must have the same sites as training, in the same order")
+        scoring = {"validate": validate is not None, "validate_every": int(validate_every), "best": best, "keep": keep}
+        settings = {"job": describe_job(self, self._network), "sites": sites.settings, "scoring": scoring}
         folder, extra = None if out is None else RunFolder(out), {} if extra is None else extra
         driver = Driver(
-            *(self.process, self._evaluator, self.seed, sites, validate, validate_every, Criterion.parse(best)),
-            *(stop, listeners, folder, checkpoint_every, extra),
+            process=self.process,
+            evaluator=self._evaluator,
+            seed=self.seed,
+            sites=sites,
+            validate=validate,
+            validate_every=validate_every,
+            criterion=Criterion.parse(best) if best else None,
+            stop=stop,
+            listeners=[*map(_as_listener, trackers), *filter(None, [on_round])],
+            folder=folder,
+            checkpoint_every=checkpoint_every,
+            extra=extra,
         )
         with ExitStack() as stack:
             stack.enter_context(self._declared(sites))
@@ -157,13 +169,16 @@ class Job:
                 stack.enter_context(folder.claimed(settings))
             # The first state gets no name here, which would keep a copy of the model alive.
             progress, history = driver.run(self._resumed(folder, rounds) or self._begun(start, settings, extra), rounds)
-            names = {sites.name(client): client for client in sites.members} if self._network.personal else {}
             run = Run(history, progress.round < rounds, keep, progress, self._network, settings, names)
             if folder:
                 folder.finish(run)
             if isinstance(sites, Remote):
-                self._deliver(run.model_slots, sites)
+                self._deliver(run._model_slots, sites)
         return run
+
+    def _names(self, sites: Runtime) -> dict[str, int]:
+        """Gives each site's position, if personal layers make that matter."""
+        return {sites.name(client): client for client in sites.members} if self._network.personal else {}
 
     def _declared(self, sites: Runtime) -> Runtime:
         if isinstance(sites, Remote):
@@ -194,18 +209,28 @@ class Job:
         Real sites give only the pooled scores here; each has its own at the end of its `join`.
         With `fine_tune`, each site's data is a pair: it trains on the first part, and is scored on the second.
         """
-        if isinstance(model, Run):
-            slots = model.model_slots
-        elif isinstance(model, nn.Module):
-            slots = slots_of(model, self._network)
-            slots["personal"] = PerClient(default=slots["personal"])
-        else:
+        if not isinstance(model, Run | nn.Module):
             raise InputError(f"`evaluate` takes a torch.nn.Module or a run, not a {type(model).__name__}")
-        if (is_remote := isinstance(sites, Remote)) and fine_tune:
+        if (is_remote := isinstance(_runtime("sites", sites), Remote)) and fine_tune:
             raise InputError("`fine_tune` is not part of the job, so real sites would refuse it; use it in simulation")
         evaluator = replace(self._evaluator, fine_tune=fine_tune) if fine_tune else self._evaluator
-        with self._declared(_runtime("sites", sites)):
+        if isinstance(model, Run) and model._network is self._network:
+            slots = model._slots_for(self._names(sites))
+        else:
+            module = model.model if isinstance(model, Run) else model
+            slots = slots_of(tensors_of(module), self._network)
+            if isinstance(model, Run) and model._network.personal.keys() == self._network.personal.keys():
+                slots |= model._slots_for(self._names(sites))
+            if name := other_frozen(tensors_of(module), self._network):
+                if is_remote:
+                    raise InputError(f"`{name}` is frozen and differs from the job's, so the sites do not have it")
+                evaluator = replace(evaluator, network=self._network.with_frozen(module))
+        with self._declared(sites):
             return evaluator(slots, sites, per_site=not is_remote)
+
+    def predict(self, model: nn.Module, data: Any) -> Tensor:
+        """Gives a model's outputs for one client's data, or for a bare tensor of inputs, in order and on the CPU."""
+        return outputs_for(model, data, reading_for(self.train))
 
 
 def _runtime(name: str, sites: Any) -> Runtime:

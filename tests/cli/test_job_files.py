@@ -124,6 +124,7 @@ def test_a_warm_start_keeps_the_earlier_runs_columns(job_file, tmp_path):
         (TABLE + "task: regresion", "did you mean `regression`?"),
         (TABLE + "metrics: [rmse]", "is for regression"),
         (TABLE + "best: f1", "add it to `metrics`"),
+        (TABLE + "train: {optimizer: SGD, loss: binary_cross_entropy}", "does not fit"),
         (TABLE + "seed: 1.5", "`seed`"),
         (TABLE + "rounds: 4", "line 4 repeats a key"),
         (TABLE + "version: 2", "upgrade"),
@@ -139,3 +140,18 @@ def test_a_warm_start_keeps_the_earlier_runs_columns(job_file, tmp_path):
 def test_a_mistake_is_named_with_the_way_out(job_file, tmp_path, text, phrase):
     assert_refused(hansa("run", job_file(text), "--out", tmp_path / "run"), phrase)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_warm_start_for_another_label_is_refused(job_file, tmp_path):
+    result_of("run", job_file(TABLE), "--out", tmp_path / "first")
+    other = job_file(TABLE.replace("churn", "plan") + "start: first")
+    assert_refused(hansa("run", other, "--out", tmp_path / "second"), "`table.label` is plan")
+
+
+def test_prediction_uses_a_sites_personal_layers(job_file, tmp_path):
+    train = "train: {optimizer: {name: SGD, lr: 0.5}, loss: {name: cross_entropy, weight: [1, 2]}}\n"
+    result_of("run", job_file(TABLE + train + "model: linear\npersonal: [0.weight]"), "--out", tmp_path / "run")
+    command = "predict", tmp_path / "run", tmp_path / "south.csv", "--out", tmp_path / "scores.csv"
+    assert_refused(hansa(*command), "--site: north, south")
+    hansa(*command, "--site", "south")
+    assert sum(row["label"] == row["predict_result"] for row in read(tmp_path / "scores.csv")) > 75

@@ -44,7 +44,7 @@ class Parties(ExitStack):
             time.sleep(0.01)
 
     def results(self, processes):
-        outputs = {name: process.communicate(timeout=150)[0] for name, process in processes.items()}
+        outputs = {name: process.communicate(timeout=90)[0] for name, process in processes.items()}
         for name, process in processes.items():
             assert process.returncode == 0, (self.folder / f"{name}.log").read_text()
         return {name: json.loads(output) for name, output in outputs.items()}
@@ -109,7 +109,8 @@ def network():
 
 def load(path):
     cells = [line.split(",") for line in path.read_text().split()[1:]]
-    return torch.tensor([[float(row[1]) / 50 - 1] for row in cells]), torch.tensor([int(row[3] == "Yes") for row in cells])
+    ages = torch.tensor([[float(row[1]) / 50 - 1] for row in cells])
+    return ages, torch.tensor([int(row[3] == "Yes") for row in cells])
 """
 
 
@@ -135,7 +136,8 @@ def test_keys_are_made_where_they_are_used_and_one_site_is_changed_without_the_o
     keys, hub, north = tmp_path / "keys", tmp_path / "at-hub", tmp_path / "at-north"
 
     def succeeds(*arguments):
-        assert (result := hansa("keys", *arguments)).status == 0, result.err
+        result = hansa("keys", *arguments)
+        assert result.status == 0, result.err
         return result.err
 
     federation = succeeds("authority", keys).split()[-1]

@@ -229,3 +229,11 @@ def test_a_failure_names_its_client(batched):
 
     with pytest.raises(ClientError, match="client 2 failed with ValueError: negative"):
         at_clients(lambda x: hansa.sum(hansa.map(checked, x, batched=batched)))([1.0, 2.0, -3.0])
+
+
+def test_a_function_made_in_a_loop_keeps_its_own_turns_values():
+    @hansa.computation(rows=hansa.Rows(torch.float32, 3))
+    def by_column(rows):
+        return [hansa.sum(hansa.map(lambda x: x[:, column].sum(), rows)) for column in range(3)]  # noqa: B023
+
+    assert by_column([[[1.0, 2.0, 3.0]]]) == [1, 2, 3]

@@ -63,3 +63,46 @@ def test_fine_tuning_scores_each_clients_own_model(by_hand):
 def test_a_model_of_another_shape_is_refused():
     with pytest.raises(hansa.InputError, match=r"no `0.weight` of shape \[16, 12\]"):
         plain.job().evaluate(torch.nn.Linear(12, 3), hansa.Simulator(plain.clients()))
+
+
+def with_frozen_body():
+    model = plain.mlp()
+    model[0].requires_grad_(False)
+    return model
+
+
+def test_a_model_is_scored_with_its_own_frozen_layers_and_cannot_smuggle_them_into_a_run():
+    job, model, [(x, y)] = plain.job(with_frozen_body), plain.initial(plain.mlp, seed=5), plain.clients([30])
+    assert job.evaluate(model, hansa.Simulator([(x, y)]))["loss"] == pytest.approx(F.cross_entropy(model(x), y).item())
+    with pytest.raises(hansa.InputError, match="make the pretrained model the job's"):
+        job.run(hansa.Simulator([(x, y)]), rounds=1, start=model)
+
+
+def test_personal_layers_follow_a_sites_name():
+    data = dict(zip("abc", plain.clients((20, 30, 25)), strict=True))
+    job = plain.job(personal="2")
+    run = job.run(hansa.Simulator(data), rounds=2)
+    expected = F.cross_entropy(run.model_of("c")(data["c"][0]), data["c"][1]).item()
+    assert job.evaluate(run, hansa.Simulator({"c": data["c"]}))["loss"] == pytest.approx(expected)
+    warm = job.run(hansa.Simulator(data), rounds=1, start=run)
+    plain.assert_same_model(warm.model_of("c"), job.run(hansa.Simulator(data), rounds=3).model_of("c"), 0)
+
+
+def test_validation_needs_no_labels_and_no_loss():
+    class Autoencoder(torch.nn.Linear):
+        def forward(self, x):
+            return F.mse_loss(super().forward(x), x)
+
+    [(x, _)], sites = plain.clients([30]), hansa.Simulator(plain.clients())
+    run = plain.job(Autoencoder(12, 12), loss=None).run(alone := hansa.Simulator([x]), rounds=1, validate=alone)
+    assert run.history[0].validation == {"loss": pytest.approx(run.model(x).item())}
+    run = hansa.Job(plain.mlp, plain.train).run(sites, rounds=4, validate=sites)
+    accuracies = [record.validation["accuracy"] for record in run.history]
+    assert run.best_round == 1 + accuracies.index(max(accuracies))
+
+
+def test_prediction_keeps_the_order_of_rows_and_the_models_mode():
+    model, [(x, y)] = torch.nn.Sequential(plain.mlp(), torch.nn.Dropout()), plain.clients([150])
+    for data in (x, (x, y), list(zip(x, y, strict=True))):
+        torch.testing.assert_close(plain.job(shuffle=True).predict(model, data), model[0](x))
+    assert model[1].training

@@ -160,3 +160,42 @@ def test_trackers_get_every_record():
     memory = ToMemory()
     run = plain.job().run(sites(), rounds=2, trackers=[memory])
     assert [memory.values[round]["metrics"]["loss"] for round in (1, 2)] == [record.loss for record in run.history]
+
+
+def test_the_score_of_a_last_round_does_not_count_once_the_run_is_made_longer(tmp_path):
+    job = plain.job(plain.Scalar, partial(torch.optim.SGD, lr=1.0), lambda out, y: (out - y).abs().mean())
+    held, training = hansa.Simulator([plain.targets(2.2)]), hansa.Simulator([plain.targets(100)])
+    run = partial(job.run, training, validate=held, validate_every=5, stop=stop.Patience(2))
+    assert run(rounds=2, out=tmp_path).best_round == run(rounds=2, out=tmp_path).best_round == 2
+    longer, unbroken = run(rounds=30, out=tmp_path), run(rounds=30)
+    assert longer.history == unbroken.history and longer.best_round == unbroken.best_round == 5
+
+
+def test_an_interrupt_in_a_callback_loses_none_of_the_users_state(tmp_path):
+    def count(extra, stop_at, record):
+        if record.round == stop_at:
+            raise KeyboardInterrupt
+        extra["seen"].append(record.round)
+
+    first, second = {"seen": []}, {"seen": []}
+    with pytest.raises(KeyboardInterrupt):
+        plain.job().run(sites(), 5, out=tmp_path, extra=first, on_round=partial(count, first, 3))
+    plain.job().run(sites(), 5, out=tmp_path, extra=second, on_round=partial(count, second, None))
+    assert second["seen"] == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize(
+    ("parts", "options"),
+    [
+        ({"loss": torch.nn.CrossEntropyLoss(label_smoothing=0.5)}, {}),
+        ({"optimizer": lambda parameters: torch.optim.SGD(parameters, lr=0.2)}, {}),
+        ({}, {"validate": sites()}),
+        ({}, {"sites": hansa.Simulator(dict(zip("ba", plain.clients((5, 6)), strict=True)))}),
+    ],
+)
+def test_a_change_that_no_name_shows_is_still_another_job(tmp_path, parts, options):
+    job = {"loss": torch.nn.CrossEntropyLoss(), "optimizer": lambda parameters: torch.optim.SGD(parameters, lr=0.1)}
+    given = {"sites": hansa.Simulator(dict(zip("ab", plain.clients((5, 6)), strict=True))), "out": tmp_path}
+    plain.job(**job).run(rounds=1, **given)
+    with pytest.raises(hansa.InputError, match="another job"):
+        plain.job(**job | parts).run(rounds=2, **given | options)

@@ -263,3 +263,58 @@ def test_norms_of_factored_updates_are_those_of_the_loop(order):
     loop, stacked = (job.run(hansa.Simulator(plain.clients(), engine=engine), 1) for engine in ENGINES[:2])
     torch.testing.assert_close(*(run.history[0].measurements for run in (stacked, loop)), rtol=1e-4, atol=0)
     plain.assert_same_model(stacked.model, loop.model)
+
+
+class Reversal(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x):
+        return x * 1
+
+    @staticmethod
+    def setup_context(context, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(context, gradient):
+        return -gradient
+
+
+class Counting(Between):
+    """Its behaviour changes only after several steps."""
+
+    def __init__(self, rebinds):
+        super().__init__(torch.tanh)
+        self.rebinds, self.calls = rebinds, 0
+        self.register_buffer("seen", torch.zeros(()))
+
+    def forward(self, x):
+        if self.rebinds:
+            self.calls += 1
+        else:
+            self.seen += 1
+        return super().forward(x) * (2 if self.calls > 3 else 1)
+
+
+class Padded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(4, 3, padding_idx=0)
+
+    def forward(self, x):
+        return self.embedding(x.abs().long().clamp(max=3)).mean(1)
+
+
+def partly_detached(hidden):
+    with torch.no_grad():
+        constant = hidden.tanh()
+    return hidden + constant
+
+
+SIDE_EFFECTS = [partial(Between, Reversal.apply), partial(Between, partly_detached), Padded]
+
+
+@pytest.mark.parametrize("make", [*SIDE_EFFECTS, partial(Counting, True), partial(Counting, False)])
+def test_what_tracing_cannot_see_still_happens(make):
+    assert_matches("auto", make)

@@ -200,3 +200,28 @@ def test_a_run_leaves_the_callers_model_and_generators_alone():
 def test_a_bad_setting_is_named(make, message):
     with pytest.raises(hansa.InputError, match=message):
         make()
+
+
+def test_a_hook_on_a_parameter_is_kept():
+    def masked():
+        model = plain.mlp()
+        model[0].weight.register_hook(torch.zeros_like)
+        return model
+
+    model, initial = plain.job(masked).run(hansa.Simulator(plain.clients()), rounds=1).model, plain.initial(masked)
+    assert torch.equal(model[0].weight, initial[0].weight) and not torch.equal(model[0].bias, initial[0].bias)
+
+
+def test_a_hand_written_train_may_not_change_what_is_frozen():
+    def thaw(model, data):
+        plain.train(model.requires_grad_(), data)
+
+    with pytest.raises(hansa.InputError, match=r"`frozen\.weight`, which is frozen"):
+        hansa.Job(Language, thaw).run(hansa.Simulator(sentences()), rounds=1)
+
+
+def test_with_a_kept_optimizer_one_site_trains_as_plain_pytorch_does():
+    adam, [data], expected = partial(torch.optim.Adam, lr=0.01), plain.clients([30]), plain.initial(plain.mlp)
+    plain.train(expected, data, adam, epochs=6)
+    job = hansa.Job(plain.mlp, hansa.LocalTraining(F.cross_entropy, adam, 2, 8, False, keep_optimizer=True))
+    plain.assert_same_model(job.run(hansa.Simulator([data]), rounds=3).model, expected)

@@ -38,6 +38,7 @@ class TableJob:
         label: The column to predict.
         id: The column that names a row. It is copied to scores, and not learned from.
         ignore: A column to leave out. May be repeated.
+        use: A column to learn from although it looks like an id or free text. May be repeated.
         positive: The positive class of a binary task. By default it is the last in sorted order.
         task: By default it is inferred from the label.
         model: mlp (the default), linear, or your own as module:name.
@@ -48,6 +49,7 @@ class TableJob:
     label: str
     id: str | None = None
     ignore: Repeatable = None
+    use: Repeatable = None
     positive: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None
     task: Literal["binary", "multi", "regression"] | None = None
     model: str | None = None
@@ -56,7 +58,13 @@ class TableJob:
 
     def settings(self, reading: Reading = AS_WRITTEN) -> dict[str, Any]:
         """Gives the keys of a job file."""
-        table = {"label": self.label, "id": self.id, "ignore": self.ignore or [], "positive": self.positive}
+        table = {
+            "label": self.label,
+            "id": self.id,
+            "ignore": self.ignore or [],
+            "use": self.use or [],
+            "positive": self.positive,
+        }
         return {"table": table | asdict(reading)} | {
             key: getattr(self, key) for key in ("task", "model", "rounds", "seed")
         }

@@ -61,19 +61,29 @@ def resume(run: Path, /, *, json: bool = False) -> None:
     _simulate(None, run, json)
 
 
-def predict(run: Path, file: Path, /, *, out: Path, overwrite: bool = False, reading: Reading = AS_WRITTEN) -> None:
+def predict(
+    run: Path,
+    file: Path,
+    /,
+    *,
+    out: Path,
+    site: str | None = None,
+    overwrite: bool = False,
+    reading: Reading = AS_WRITTEN,
+) -> None:
     """Score the rows of a file with a trained model.
 
     Args:
         run: The run's folder.
         file: The rows to score. It needs no label.
         out: The CSV file to write.
+        site: Whose personal layers to use, if the job has any.
         overwrite: Replace that file if it exists.
     """
     from hansa.launch import prediction
     from hansa.launch.job_file import Spelling
 
-    rows = prediction.predict(run, file, out, Spelling(**asdict(reading)), overwrite, Console())
+    rows = prediction.predict(run, file, out, site, Spelling(**asdict(reading)), overwrite, Console())
     say(f"Wrote {rows:,} rows to {out}")
 
 

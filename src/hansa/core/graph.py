@@ -147,6 +147,6 @@ def operator(function: Callable[P, R]) -> Callable[P, R]:
 
 def _users_line() -> str:
     frame: FrameType = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back and frame.f_code.co_filename.startswith((_PACKAGE, functools.__file__)):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -1,6 +1,8 @@
 """Finds a step's result type by running it on synthetic values, so that no party needs data to define a job."""
 
+import dis
 from collections.abc import Callable, Sequence
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -18,6 +20,18 @@ _TRIAL_SIZES = (13, 17)
 
 def name_of(function: Callable[..., Any]) -> str:
     return getattr(function, "__name__", type(function).__name__)
+
+
+def as_of_now(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Fixes the variables that a closure reads. A step runs long after the loop that made it has moved on."""
+    if not (isinstance(function, FunctionType) and function.__closure__):
+        return function
+    if any(step.opname == "STORE_DEREF" for step in dis.get_instructions(function)):
+        return function  # it shares a variable on purpose
+    cells = tuple(cell if cell == CellType() else CellType(cell.cell_contents) for cell in function.__closure__)
+    fixed = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, cells)
+    fixed.__kwdefaults__, fixed.__qualname__ = function.__kwdefaults__, function.__qualname__
+    return fixed
 
 
 def example(type_: Type, size: int = _TRIAL_SIZES[0]) -> Any:
@@ -82,6 +96,8 @@ def _try(function: Callable[..., Any], values: Sequence[Any], arguments: Sequenc
         raise DefinitionError(
             f"`{name_of(function)}` failed on made-up values of ({', '.join(map(str, arguments))}) with "
             f"{type(error).__name__}: {error}. If it works on real values, declare its type with `returns=`"
+            + "; `hansa.tree.map` reaches each tensor of a container"
+            * any(map(tree.is_container, values))
         ) from error
     if versions != [tensor._version for tensor in given]:
         raise DefinitionError(f"`{name_of(function)}` changes an argument in place, which others share; copy it first")

@@ -3,6 +3,7 @@
 from hansa.core.computation import Computation, computation
 from hansa.core.operators import (
     broadcast,
+    client_number,
     eval,
     fold,
     gather,
@@ -43,8 +44,8 @@ __all__ = [
     "CLIENTS", "SERVER", "AtClients", "AtServer", "Computation", "FederatedType", "FunctionType", "IterativeProcess",
     "MeasuredProcess", "OpaqueType", "Output", "Rows", "SequenceType", "SimulatedSecureSumWarning", "Struct",
     "StructType", "TensorType", "Type", "Value",
-    "as_type", "broadcast", "computation", "eval", "fold", "gather", "is_finite", "key", "map", "max", "mean",
-    "measure", "min", "norm", "process", "require", "round_number", "scale", "scope",
+    "as_type", "broadcast", "client_number", "computation", "eval", "fold", "gather", "is_finite", "key", "map", "max",
+    "mean", "measure", "min", "norm", "process", "require", "round_number", "scale", "scope",
     "secure_modular_sum", "secure_select", "secure_sum", "secure_sum_bitwidth", "select",
     "sequence_map", "sequence_reduce", "sequence_sum", "state", "sum", "upcast", "value", "zeros_like", "zip",
 ]  # fmt: skip

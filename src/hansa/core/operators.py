@@ -11,7 +11,7 @@ from hansa.core import types
 from hansa.core.blocks import wide
 from hansa.core.conform import conform
 from hansa.core.graph import Guard, current, operator
-from hansa.core.inference import check_batched, generalise, infer
+from hansa.core.inference import as_of_now, check_batched, generalise, infer
 from hansa.core.reducers import Custom, Extreme, Gather, Reducer, Sum, Tally, read_counts
 from hansa.core.steps import Broadcast, ClientNumber, Function, IsFinite, Norm, Scale
 from hansa.core.types import CLIENTS, SERVER, AtClients, AtServer, OpaqueType, Placement, PlainForm, TensorType, Type
@@ -68,7 +68,7 @@ def map(function: Callable[..., Any], *arguments: Any, returns: Any = None, batc
     batched = batched and at is CLIENTS and all(types.is_fixed(member) for member in members)
     if batched and returns is None and any(argument.node.per_client for argument in inputs):
         check_batched(function, members, [not argument.node.per_client for argument in inputs])
-    return apply(Function(function, result, batched), inputs, result)
+    return apply(Function(as_of_now(function), result, batched), inputs, result)
 
 
 @operator

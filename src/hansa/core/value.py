@@ -158,7 +158,10 @@ def upcast(function: Callable[[Tensor, Tensor], Tensor], left: Value, right: Val
     if not isinstance(right.member, TensorType) and not _same_layout(left.member, right.member):
         raise DefinitionError(f"{left.member} and {right.member} differ in structure")
     if not all(_broadcasts_to(other, leaf) for leaf, other in builtins.zip(leaves, others, strict=True)):
-        raise DefinitionError(f"{right.member} does not have the dtype of {left.member}, or a shape that fits it")
+        raise DefinitionError(
+            f"{right.member} does not have the dtype of {left.member}, or a shape that fits it; "
+            "convert it with `hansa.map`, as in `hansa.map(torch.Tensor.float, count)`"
+        )
     scalars = {dtype: TensorType(dtype) for dtype in {leaf.dtype for leaf in leaves}}
     results = {dtype: types.tensors(infer(function, [scalar] * 2))[0].dtype for dtype, scalar in scalars.items()}
     returns = types.retype(left.member, lambda leaf: TensorType(results[leaf.dtype], leaf.shape))

@@ -72,13 +72,13 @@ def table_plan(file: JobFile, preparation: Preparation) -> Plan:
     if file.train is None:
         options["validate_every"] = recipe.VALIDATE_EVERY
         if validates and not file.rounds:
-            options["stop"] = stop.Patience(rounds // recipe.VALIDATE_EVERY // 3, file.best)
+            options["stop"] = stop.Patience(rounds // recipe.VALIDATE_EVERY // 3, file.best or "loss")
     return Plan(_with_algorithm(Job(**settings), file, parts), rounds, validates, options | _options(file, parts))
 
 
 def columns_of(table: TableSection, task: str | None) -> Columns:
     ignore = [table.ignore] if isinstance(table.ignore, str) else table.ignore
-    return Columns(table.label, table.id, tuple(ignore), table.positive, task or "auto")
+    return Columns(table.label, table.id, tuple(ignore), table.positive, task or "auto", tuple(table.use))
 
 
 def trackers_of(file: JobFile, out: Path) -> list[runs.ReleaseManager]:

@@ -36,6 +36,7 @@ class TableSection(Spelling, frozen=True, kw_only=True):
     label: str
     id: str | None = None
     ignore: list[str] | str = field(default_factory=list)
+    use: list[str] = field(default_factory=list)
     positive: str | None = None
     held_out: Annotated[float, Meta(ge=0, lt=1)] = 0.15
     most_features: Count = 10_000  # between real sites, this bounds the size of what leaves
@@ -48,6 +49,7 @@ class TrainSection(Section, frozen=True, kw_only=True):
     steps: Count | None = None
     batch_size: Count | None = 32
     shuffle: bool = True
+    keep_optimizer: bool = False
     proximal: float = 0.0
     schedule: Part | None = None
     collate: Part | None = None
@@ -83,7 +85,7 @@ class JobFile(Section, frozen=True, kw_only=True):
 
     rounds: Count | None = None
     stop: Part | None = None
-    best: str = "loss"
+    best: str | None = None
     keep: Literal["best", "last"] | None = None
     validate_every: Count | None = None
     checkpoint_every: Count | None = None

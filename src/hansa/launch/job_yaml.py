@@ -49,7 +49,10 @@ def parse_job(settings: Any) -> JobFile:
 
 
 def as_yaml(job: JobFile) -> bytes:
-    return yaml.safe_dump(msgspec.to_builtins(job), sort_keys=False, allow_unicode=True, encoding="utf-8")
+    settings = {key: setting for key, setting in msgspec.to_builtins(job).items() if setting != {}}
+    if job.table:  # written out, so that the job means the same if the default changes
+        settings["table"]["held_out"] = job.table.held_out
+    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, encoding="utf-8")
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

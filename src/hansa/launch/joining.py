@@ -1,6 +1,8 @@
 """Runs a job file as one real site."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +22,12 @@ from hansa.launch.outcome import Outcome, Reporter, SiteOutcome
 from hansa.launch.store import Store
 from hansa.learning.folder import RunFolder
 from hansa.prepare import Preparation
-from hansa.runtime.messages import TRAIN, VALIDATION
+from hansa.runtime.messages import MANIFEST, TRAIN, VALIDATION
 from hansa.runtime.participant import Participant
 from hansa.site import Joined, Site
 from hansa.tabular.rows import split
+
+_Ended = tuple[Outcome, Callable[[], SiteOutcome]]  # the site's own part may take long, so it is made after leaving
 
 
 @dataclass(frozen=True)
@@ -49,40 +53,38 @@ class Joining:
 
     def join(self) -> Outcome:
         store, manifest = Store(self.site.out), manifest_of(self.file)
-        data = self._table() if self.file.table else self._loaded()
+        data: Any = self._table() if self.file.table else self._loaded()
         connection = self.site.connected(manifest)
-        store.begin_or_go_on(self.file)
-        if outcome := store.outcome():
+        if store.holds(self.file) and (outcome := store.outcome()):
             self.reporter.notice(f"{store.path} holds this job's finished run; to run it again, choose another --out")
             return outcome
         self.reporter.notice(f"{self.site.name} joins job {manifest.fingerprint} at {self.site.url}")
-        outcome = (self._on_table if self.file.table else self._on_own_data)(connection, data, store)
-        store.keep_outcome(outcome)
+        with connection as participant:
+            participant.serve({}, {}, MANIFEST)  # returns once the coordinator is found to run the same job
+            store.begin_or_go_on(self.file)
+            outcome, own = (self._on_table if self.file.table else self._on_own_data)(participant, data, store)
+            store.keep_outcome(outcome)  # now, as the coordinator may leave once this site has
+        store.keep_outcome(outcome := replace(outcome, sites={self.site.name: own()}))
         return outcome
 
-    def _on_table(self, connection: Any, table: Table, store: Store) -> Outcome:
+    def _on_table(self, participant: Participant, table: Table, store: Store) -> _Ended:
         assert self.file.table and self.data
-        store.require_same_inputs(digests := {self.site.name: tables.digest(self.data)})
-        with connection as participant:
-            preparation = self._checked(participant.serve(preparing(self.file), {TRAIN: table}, PREPARATION))
-            plan, columns = table_plan(self.file, preparation), columns_of(self.file.table, self.file.task)
-            share = self.file.table.held_out if plan.validates else 0.0
-            rows = split(tables.labelled(table, preparation, self.reporter), preparation, columns, share, plan.job.seed)
-            store.keep_inputs(digests)
-            store.keep_preparation(preparation)
-            outcome, joined = self._train(participant, plan.job, {TRAIN: rows.training, VALIDATION: rows.held_out})
-            # The coordinator may leave once this site has, so the result is kept before the lone model is trained.
-            store.keep_outcome(outcome)
+        store.require_same_inputs(digests := {self.site.name: tables.digest(self.data, self.file.table)})
+        preparation = self._checked(participant.serve(preparing(self.file), {TRAIN: table}, PREPARATION))
+        plan, columns = table_plan(self.file, preparation), columns_of(self.file.table, self.file.task)
+        share = self.file.table.held_out if plan.validates else 0.0
+        rows = split(tables.labelled(table, preparation, self.reporter), preparation, columns, share, plan.job.seed)
+        store.keep_inputs(digests)
+        store.keep_preparation(preparation)
+        outcome, joined = self._train(participant, plan.job, {TRAIN: rows.training, VALIDATION: rows.held_out})
         federated = joined.scores[VALIDATION].pooled if VALIDATION in joined.scores else {}
-        own = Alone(self.file, preparation, self.reporter).beside(federated, self.site.name, rows)
-        return replace(outcome, sites={self.site.name: own})
+        return outcome, partial(Alone(self.file, preparation, self.reporter).beside, federated, self.site.name, rows)
 
-    def _on_own_data(self, connection: Any, data: dict[str, Any], store: Store) -> Outcome:
-        with connection as participant:
-            outcome, joined = self._train(participant, python_plan(self.file).job, data)
+    def _on_own_data(self, participant: Participant, data: dict[str, Any], store: Store) -> _Ended:
+        outcome, joined = self._train(participant, python_plan(self.file).job, data)
         scores = joined.scores.get(VALIDATION) or joined.scores.get(TRAIN)
-        counts = (count_examples(data.get(name, ())) or 0 for name in (TRAIN, VALIDATION))
-        return replace(outcome, sites={self.site.name: SiteOutcome(*counts, scores.pooled if scores else {}, {}, {})})
+        counts = [count_examples(data.get(name, ())) or 0 for name in (TRAIN, VALIDATION)]
+        return outcome, lambda: SiteOutcome(counts[0], counts[1], scores.pooled if scores else {}, {}, {})
 
     def _train(self, participant: Participant, job: Job, data: dict[str, Any]) -> tuple[Outcome, Joined]:
         announced = participant.serve(job.computations, data, OUTCOME)

@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 from functools import partial, reduce
 from typing import Any
 
+import torch
+
 from hansa.errors import InputError
 from hansa.launch.job_file import Part
 from hansa.launch.job_yaml import is_reference, suggestion
@@ -76,7 +78,10 @@ def _split(key: str, part: Part) -> tuple[str, dict[str, Any]]:
         return part, {}
     if not isinstance(part.get("name"), str):
         raise InputError(f"`{key}` needs a `name` beside its options")
-    return part["name"], {option: _typed(value) for option, value in part.items() if option != "name"}
+    options = {option: _typed(value) for option, value in part.items() if option != "name"}
+    if key == "train.loss":  # class weights
+        options |= {name: torch.tensor(options[name]).float() for name in ("weight", "pos_weight") if name in options}
+    return part["name"], options
 
 
 def _typed(value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import safetensors.torch
 import torch
@@ -12,18 +12,23 @@ from hansa.data.tables import Table, quoted, stream_table
 from hansa.errors import InputError
 from hansa.launch.building import python_plan
 from hansa.launch.job_file import JobFile, Spelling
+from hansa.launch.loading import load_file
 from hansa.launch.outcome import Reporter
 from hansa.launch.parts import Parts
 from hansa.launch.store import Store
 from hansa.launch.tables import reading_options
+from hansa.learning.folder import RunFolder
 from hansa.metrics import Task
+from hansa.metrics.tasks import Kind
 from hansa.prepare import Preparation
 from hansa.tabular import models
 from hansa.tabular.scores_file import Predictions, write_scores
 
 
 @torch.no_grad()
-def predict(run: Path, source: Path, out: Path, spelling: Spelling, overwrite: bool, reporter: Reporter) -> int:
+def predict(
+    run: Path, source: Path, out: Path, site: str | None, spelling: Spelling, overwrite: bool, reporter: Reporter
+) -> int:
     """Writes a scores file, and returns the number of its rows."""
     store = Store(run)
     file, preparation = store.job(), store.preparation()
@@ -34,15 +39,14 @@ def predict(run: Path, source: Path, out: Path, spelling: Spelling, overwrite: b
     if out.exists() and source.exists() and out.samefile(source):
         raise InputError(f"{out} is the file to score; choose another --out")
     if not file.table:
-        predictions, task = _by_own_predictor(file, run, source)
+        predictions, task = _of_python_job(file, run, source, site)
         return write_scores(out, [predictions], task, [str(index) for index in range(task.classes)], overwrite)
     if not preparation:
         raise InputError(f"{run} has lost its preparation.json; `hansa resume {run}` makes it again")
 
     parts = Parts(file.code)
-    model = _loaded(
-        models.model_for(parts.function("model", file.model or "mlp", models.ARCHITECTURES), preparation), run
-    )
+    model = models.model_for(parts.function("model", file.model or "mlp", models.ARCHITECTURES), preparation)
+    model = _loaded(model, file, run, site)
     predictor = parts.function("predict", file.predict) or (lambda model, features: model(features))
     # Another file of the same people spells numbers and dates alike, but may well be saved in another way.
     options = reading_options(Spelling(decimal=file.table.decimal, dates=file.table.dates), spelling)
@@ -64,21 +68,42 @@ def _scored(
         yield Predictions(outputs(preparation.features(table)), ids, labels)
 
 
-def _by_own_predictor(file: JobFile, run: Path, source: Path) -> tuple[Predictions, Task]:
+def _of_python_job(file: JobFile, run: Path, source: Path, site: str | None) -> tuple[Predictions, Task]:
     job = python_plan(file).job
-    if not file.predict or job.task == "auto":
-        raise InputError(f"to score files with a Python job, add `task` and `predict: module:name` to {run}/job.yaml")
-    outputs = torch.as_tensor(
-        Parts(file.code).function("predict", file.predict)(_loaded(job._network.model(), run), source)
+    if not (file.predict or file.load) or job.task == "auto":
+        raise InputError(f"to score files with a Python job, {run}/job.yaml needs `task`, and `load` or `predict`")
+    model, predictor = (
+        _loaded(job._network.model(), file, run, site),
+        Parts(file.code).function("predict", file.predict),
     )
-    classes: Any = {"binary": 2, "regression": 0}.get(str(job.task), outputs.shape[-1])
-    return Predictions(outputs), job.task if isinstance(job.task, Task) else Task(job.task, classes)  # type: ignore[arg-type]
+    outputs = (
+        torch.as_tensor(predictor(model, source)) if predictor else job.predict(model, load_file(file, str(source)))
+    )
+    if isinstance(job.task, Task):
+        return Predictions(outputs), job.task
+    return Predictions(outputs), Task(
+        cast(Kind, job.task), {"binary": 2, "regression": 0}.get(job.task, outputs.shape[-1])
+    )
 
 
-def _loaded(model: nn.Module, run: Path) -> nn.Module:
+def _loaded(model: nn.Module, file: JobFile, run: Path, site: str | None) -> nn.Module:
     try:
-        model.load_state_dict(safetensors.torch.load_file(run / "model.safetensors"))
+        model.load_state_dict(safetensors.torch.load_file(run / "model.safetensors") | _personal(file, run, site))
     except (RuntimeError, safetensors.SafetensorError) as error:
         reason = " ".join(str(error).split())
         raise InputError(f"{run}/model.safetensors is damaged, or is not of the job's model: {reason}") from None
     return model.eval()
+
+
+def _personal(file: JobFile, run: Path, site: str | None) -> dict[str, Tensor]:
+    """A simulation keeps each site's personal layers in its checkpoint. A real site's model has its own already."""
+    may_have = file.personal or file.algorithm or file.job
+    progress = (folder := RunFolder(run)).latest() if may_have and (run / "run.json").exists() else None
+    if progress is None or "personal" not in progress.state:
+        return {}
+    if not isinstance(file.sites, dict):
+        raise InputError("this model has personal layers, so predict at a site, or from Python with `run.model_of`")
+    if site not in file.sites:
+        raise InputError(f"this model has personal layers; say whose with --site: {', '.join(file.sites)}")
+    own = folder.kept_slots(progress)["personal"]
+    return own["values"].get(list(file.sites).index(site), own["default"])

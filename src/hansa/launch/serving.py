@@ -5,6 +5,7 @@ from pathlib import Path
 import msgspec
 
 from hansa.errors import InputError, NoClientsError
+from hansa.launch import tables
 from hansa.launch.building import Plan, columns_of, python_plan, table_plan, trackers_of
 from hansa.launch.job_file import JobFile
 from hansa.launch.manifests import OUTCOME, PREPARATION, manifest_of
@@ -53,7 +54,6 @@ def _prepared(file: JobFile, sites: Coordinator, store: Store, reporter: Reporte
             f"the columns make {preparation.width:,} features; raise `table.most_features`, or ignore some"
         )
     store.keep_preparation(preparation)
-    for notice in preparation.notices:
-        reporter.notice(notice)
+    tables.tell(preparation, reporter)
     sites.announce(PREPARATION, preparation.to_json())
     return table_plan(file, preparation)

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from hansa.errors import InputError
+from hansa.errors import ClientError, InputError
 from hansa.launch.building import Plan, python_plan, trackers_of
 from hansa.launch.job_file import JobFile
 from hansa.launch.loading import load_clients
@@ -43,7 +43,12 @@ def _simulate(file: JobFile, store: Store, reporter: Reporter, *, is_new: bool) 
     sites = Simulator(data.sites, **msgspec.structs.asdict(file.simulator))
     validate = _scoring(data.validation, sites) if plan.validates else None
     trackers = trackers_of(file, store.path)
-    _rehearse(plan, sites, validate)
+    try:
+        _rehearse(plan, sites, validate)
+    except ClientError as error:
+        if file.code or isinstance(error, InputError):  # a traceback shows where in the user's code
+            raise
+        raise InputError(f"the job's loss does not fit its model, which has an output a class: {error}") from None
 
     if is_new:
         store.begin(file)
@@ -64,7 +69,7 @@ def _rehearse(plan: Plan, sites: Simulator, validate: Simulator | None) -> None:
     untrained = plan.job.run(sites, 0, validate=validate, **plan.options)
     if validate:
         scores = plan.job.evaluate(untrained, validate).values
-        for watched in (plan.options["best"], getattr(plan.options.get("stop"), "metric", plan.options["best"])):
+        for watched in filter(None, [plan.options.get("best"), getattr(plan.options.get("stop"), "metric", None)]):
             Criterion.parse(watched).cost(scores)
 
 

@@ -27,11 +27,11 @@ class Store:
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def require_new(self) -> None:
+    def require_new(self, but: tuple[str, ...] = ()) -> None:
         if (self.path / "job.yaml").exists():
             raise InputError(f"{self.path} already holds a run; choose another --out, or `hansa resume {self.path}`")
         # A kill can leave a hidden temporary file.
-        if self.path.is_file() or any(not entry.name.startswith(".") for entry in self.path.glob("*")):
+        if self.path.is_file() or any(not entry.name.startswith((".", *but)) for entry in self.path.glob("*")):
             raise InputError(f"{self.path} exists and is not an empty folder; choose another --out")
 
     def begin(self, file: JobFile) -> None:
@@ -41,14 +41,18 @@ class Store:
         except OSError as error:
             raise InputError(f"cannot write to {self.path}: {error.strerror or error}; choose another --out") from None
 
-    def begin_or_go_on(self, file: JobFile) -> None:
-        """Between real sites, the command that starts a run also continues it."""
+    def holds(self, file: JobFile) -> bool:
+        """Between real sites, the command that starts a run also continues it. Any other job is refused."""
         if not (self.path / "job.yaml").exists():
-            self.require_new()
-            return self.begin(replace(file, sites=None, test=None))
+            self.require_new(but=("sent.jsonl", "kept"))  # left by a site that was turned away
+            return False
         for key, stored, given in mismatches(agreed_settings(self.job()), agreed_settings(file)):
             raise InputError(f"{self.path} holds another job: `{key}` was {stored}, not {given}. Choose another --out")
-        return None
+        return True
+
+    def begin_or_go_on(self, file: JobFile) -> None:
+        if not self.holds(file):
+            self.begin(replace(file, sites=None, test=None))
 
     def job(self) -> JobFile:
         if (self.path / "job.yaml").exists():
@@ -61,7 +65,7 @@ class Store:
         with suppress(FileNotFoundError):
             stored = self._read("inputs.json", _Inputs).sha256
             if changed := [site for site in stored | digests if stored.get(site) != digests.get(site)]:
-                raise InputError(f"the file of site {changed[0]} has changed since {self.path} began; start a new run")
+                raise InputError(f"the file of site {changed[0]} has changed, or `table` has; start a new run")
 
     def keep_inputs(self, digests: dict[str, str]) -> None:
         self._write_json("inputs.json", _Inputs(VERSION, digests))

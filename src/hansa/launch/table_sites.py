@@ -4,13 +4,15 @@ from pathlib import Path
 
 import torch
 
+from hansa.errors import InputError
 from hansa.launch import tables
 from hansa.launch.alone import Alone
 from hansa.launch.building import columns_of, table_plan
-from hansa.launch.job_file import JobFile
+from hansa.launch.job_file import JobFile, agreed_settings
 from hansa.launch.outcome import Reporter, SiteOutcome
 from hansa.launch.store import Store
 from hansa.learning.run import Run
+from hansa.manifest import mismatches
 from hansa.prepare import Preparation, agree
 from hansa.runtime.simulator import Simulator
 from hansa.tabular.rows import as_pair, split
@@ -21,12 +23,11 @@ class TableSites:
         assert file.table and isinstance(file.sites, dict)
         self.file, self.reporter = file, reporter
         read = {site: tables.read(entry, file.table) for site, entry in file.sites.items()}
-        self.digests = {site: tables.digest(entry) for site, entry in file.sites.items()}
+        self.digests = {site: tables.digest(entry, file.table) for site, entry in file.sites.items()}
         store.require_same_inputs(self.digests)
         columns = columns_of(file.table, file.task)
         self.preparation = store.preparation() or inherited(file) or agree(read, columns)
-        for notice in self.preparation.notices:
-            reporter.notice(notice)
+        tables.tell(self.preparation, reporter)
         self.plan = table_plan(file, self.preparation)
 
         share = file.table.held_out if self.plan.validates else 0.0
@@ -57,5 +58,10 @@ class TableSites:
 
 
 def inherited(file: JobFile) -> Preparation | None:
-    """A warm start's weights mean something only on the features that they were trained on."""
-    return Store(Path(file.start)).preparation() if file.start else None
+    """A warm start's weights mean something only on the columns that they were trained on."""
+    if not file.start:
+        return None
+    earlier = Store(Path(file.start))
+    for key, was, now in mismatches(*(agreed_settings(job).get("table", {}) for job in (earlier.job(), file))):
+        raise InputError(f"`table.{key}` is {now}, but was {was} in {file.start}; a warm start needs the same `table`")
+    return earlier.preparation()

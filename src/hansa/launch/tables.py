@@ -1,11 +1,12 @@
 """The tables that a job file names."""
 
 import hashlib
+import json
 from pathlib import Path
 from typing import Any
 
-from hansa.data.tables import Table, read_table
-from hansa.launch.job_file import Spelling, TableFile
+from hansa.data.tables import Table, quoted, read_table
+from hansa.launch.job_file import Spelling, TableFile, TableSection
 from hansa.launch.outcome import Reporter
 from hansa.prepare import Preparation
 
@@ -31,6 +32,20 @@ def labelled(table: Table, preparation: Preparation, reporter: Reporter) -> Tabl
     return table
 
 
-def digest(entry: str | TableFile) -> str:
+def tell(preparation: Preparation, reporter: Reporter) -> None:
+    for notice in preparation.notices:
+        reporter.notice(notice)
+    label, classes = quoted(preparation.label.column), list(map(quoted, preparation.classes))
+    if preparation.kind == "binary":
+        reporter.notice(f"{label} has two classes: {classes[1]} is positive, and {classes[0]} negative")
+    elif classes:
+        reporter.notice(f"{label} has {len(classes)} classes: {', '.join(classes[:20])}{', ...' * (len(classes) > 20)}")
+    else:
+        reporter.notice(f"{label} is predicted as a number")
+
+
+def digest(entry: str | TableFile, table: TableSection) -> str:
+    """Hashes a file, and the settings that decide which of its rows are held out."""
+    settings = json.dumps([table.label, table.id, table.ignore, table.held_out]).encode()
     with path_of(entry).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        return hashlib.file_digest(file, lambda: hashlib.sha256(settings)).hexdigest()

@@ -1,8 +1,9 @@
 """The clients' side of a round, as the author of an algorithm sees it while the round is traced."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any, TypeAlias
 
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 from hansa.core import operators
 from hansa.core.computation import accepted
 from hansa.core.operators import BOOL
-from hansa.core.state import key, round_number
+from hansa.core.state import key, round_number, state
 from hansa.core.steps import Host
 from hansa.core.types import CLIENTS, SERVER, AtClients, TensorType
 from hansa.core.value import Value, apply, value, zip_at
@@ -20,7 +21,7 @@ from hansa.local.assignment import Engine
 from hansa.local.engines import Chooser
 from hansa.local.loop import ByHand, Gradient
 from hansa.local.network import Network
-from hansa.local.optimizers import Schedule
+from hansa.local.optimizers import Schedule, initial_state
 from hansa.local.steps import Train
 from hansa.local.training import LocalTraining
 
@@ -63,6 +64,10 @@ class Client:
         given = {name: option for name, option in options.items() if option is not None}
         if not given and not isinstance(self.training, LocalTraining):
             return self._run(partial(ByHand, train=self.training), weights, None)
+        if self.settings.keep_optimizer:
+            initial = initial_state(self.settings.optimizer, self.network.parameters)
+            self._optimizer = state("own_optimizer", initial, CLIENTS)
+            given["own_optimizers"] = self._optimizer.value
         if self.settings.schedule:
             given["factor"] = self.factor
         return self._run(partial(Chooser, training=self.settings), weights, self.settings, **given)
@@ -98,7 +103,9 @@ class Client:
         weights = accepted(AtClients(self.network.weights), weights, "the weights to train")
         given = {"weights": weights, "buffers": self.buffers, "personal": self.personal, "data": self.data}
         result = apply(step, [zip_at(given | {"key": key(CLIENTS)} | options, CLIENTS)], step.returns)
-        trained = Trained(*result)
+        trained = Trained(*islice(result, len(fields(Trained))))
+        if "own_optimizers" in options:
+            self._optimizer.set(result["optimizer"])
         has_examples = operators.map(lambda examples: examples > 0, trained.examples, returns=BOOL, batched=True)
         operators.require(has_examples, "no examples")
         operators.require(operators.is_finite([trained.update, trained.buffers, trained.personal]), "update not finite")

@@ -13,14 +13,14 @@ from hansa.errors import NoClientsError
 from hansa.learning.evaluation import Evaluator
 from hansa.learning.folder import RunFolder
 from hansa.learning.history import Criterion, Record, plain
-from hansa.learning.round import MODEL_SLOTS
 from hansa.learning.run import Progress
+from hansa.local.network import SLOTS
 
 _CHECKPOINT_SECONDS = 5.0
 _CHECKPOINT_SHARE = 0.05  # of the time, at most
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Driver:
     process: MeasuredProcess
     evaluator: Evaluator
@@ -28,7 +28,7 @@ class Driver:
     sites: Runtime
     validate: Runtime | None
     validate_every: int
-    criterion: Criterion
+    criterion: Criterion | None
     stop: Callable[[Sequence[Record]], bool] | None
     listeners: Sequence[Callable[[Record], object]]
     folder: RunFolder | None
@@ -39,6 +39,7 @@ class Driver:
         """Goes on from some progress, and gives all the history. However it ends, the last whole round is stored."""
         history = self.folder.history(progress.round) if self.folder else []
         self.extra |= progress.extra
+        progress = self._reopened(progress, history, rounds)
         due = time.monotonic() + _CHECKPOINT_SECONDS
         try:
             while progress.round < rounds and not self.has_stopped(history):
@@ -46,10 +47,13 @@ class Driver:
                 history.append(record)
                 if self.folder:
                     self.folder.add(record)
-                progress = self._advanced(progress, state, record)
+                landed = replace(progress, round=record.round, state=state)
+                landed = landed if self._is_extra(record, rounds) else self._ranked(landed, record)
+                # If a listener fails while the caller has state of its own, the round must be run again for it.
+                progress = progress if self.extra else landed
                 for listener in self.listeners:
                     listener(record)
-                progress = replace(progress, extra=copy.deepcopy(self.extra))
+                progress = replace(landed, extra=copy.deepcopy(self.extra))
                 if self.folder and self._is_due(record.round, due):
                     began = time.monotonic()
                     self.folder.save(progress)
@@ -60,7 +64,20 @@ class Driver:
         finally:
             if self.folder:
                 self.folder.save(progress)
-        return progress, history
+        return self._ranked(progress, history[-1]) if history else progress, history
+
+    def _is_extra(self, record: Record, rounds: int) -> bool:
+        """The last round is always scored. A checkpoint must not count that, in case the run is made longer."""
+        return record.round == rounds and rounds % self.validate_every != 0
+
+    def _reopened(self, progress: Progress, history: list[Record], rounds: int) -> Progress:
+        if not (self.folder and history and progress.round < rounds and progress.round % self.validate_every):
+            return progress
+        chosen = self.evaluator.chosen.names if self.evaluator.chosen else ()
+        metrics = {name: score for name, score in history[-1].metrics.items() if name not in chosen}
+        history[-1] = replace(history[-1], metrics=metrics, validation={})
+        self.folder.add(history[-1])
+        return self._ranked(progress, history[-1])
 
     def _release(self, progress: Progress) -> None:
         """Once the run can no longer go back behind this progress, the sites need nothing older."""
@@ -105,13 +122,12 @@ class Driver:
             record = replace(record, validation=self.evaluator(state, self.validate, per_site=False).values)
         return record
 
-    def _advanced(self, progress: Progress, state: dict[str, Any], record: Record) -> Progress:
-        progress = replace(progress, round=record.round, state=state)
-        if self.validate:
-            cost = self.criterion.cost(record.validation)
-        else:
-            cost = self.criterion.cost(record.metrics) if self.criterion.metric in record.metrics else None
+    def _ranked(self, progress: Progress, record: Record) -> Progress:
+        """Keeps the model as the best, if the record of its round says so."""
+        scores = record.validation if self.validate else record.metrics
+        criterion = self.criterion or Criterion.among(scores)
+        cost = criterion.cost(scores) if criterion and (self.validate or criterion.metric in scores) else None
         if cost is None or (progress.best_cost is not None and cost >= progress.best_cost):
             return progress
-        best = {slot: state[slot] for slot in MODEL_SLOTS if slot in state}
+        best = {slot: progress.state[slot] for slot in SLOTS if slot in progress.state}
         return replace(progress, best_round=record.round, best_cost=cost, best=best)

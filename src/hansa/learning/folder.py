@@ -82,9 +82,9 @@ class RunFolder:
                 raise InputError(f"{self.path} holds a run of another job: {error}. Choose another folder") from None
         return Progress(**stored)
 
-    @property
-    def keeps_best(self) -> bool:
-        return (self.path / "last.safetensors").exists()
+    def kept_slots(self, progress: Progress) -> dict[str, Any]:
+        """Gives a checkpoint's slots, with those of the model that the run keeps."""
+        return progress.state | (progress.best if self.settings()["scoring"]["keep"] == "best" else {})
 
     def history(self, rounds: int) -> list[Record]:
         """Reads the records up to a checkpoint. Later ones are dropped when their rounds are run again."""
@@ -105,7 +105,6 @@ class RunFolder:
         self.write_model("model.safetensors", run.model)
         other, model = ("last", run.last_model) if run.keep == "best" else ("best", run.best_model)
         self.write_model(f"{other}.safetensors", model)
-        (self.path / f"{run.keep}.safetensors").unlink(missing_ok=True)  # from before `keep` was changed
         self.write_json("summary.json", {"version": FORMAT_VERSION} | run.summary)
 
     def write_model(self, name: str, model: nn.Module) -> None:

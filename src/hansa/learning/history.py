@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -78,6 +79,14 @@ class Criterion:
             return cls(text, -1 if higher_is_better(text) else 1)
         except InputError as error:
             raise InputError(f'{error}; write "max:{text}" or "min:{text}"') from None
+
+    @classmethod
+    def among(cls, scores: Mapping[str, Any]) -> Self | None:
+        """Takes the loss or, without one, the first score that is known to improve one way."""
+        for name in ["loss"] if "loss" in scores else scores:
+            with suppress(InputError):
+                return cls.parse(name)
+        return None
 
     def cost(self, scores: Mapping[str, Any]) -> float | None:
         """Gives a number that is lower for better scores, or None if there are none or this one is undefined."""

@@ -24,7 +24,6 @@ from hansa.local.network import Network
 from hansa.local.training import LocalTraining
 
 DATA = AtClients(OpaqueType("data"))
-MODEL_SLOTS = ("weights", "buffers", "personal")
 
 
 @dataclass(frozen=True)

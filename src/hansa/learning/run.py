@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import nn
 
+from hansa.core.cohort import PerClient
 from hansa.errors import InputError
 from hansa.learning.history import Record
-from hansa.local.network import Network
+from hansa.local.network import SLOTS, Network
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,10 @@ class Progress:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Run:
-    """`history` has one record a round. `model` is `last_model` or `best_model`, as `keep` asked, on the CPU."""
+    """`history` has one record a round. `model` is `last_model` or `best_model`, as `keep` asked.
+
+    Models are on the CPU, in evaluation mode.
+    """
 
     history: list[Record]
     stopped_early: bool
@@ -41,8 +45,16 @@ class Run:
         return self._progress.state
 
     @property
-    def model_slots(self) -> dict[str, Any]:
+    def _model_slots(self) -> dict[str, Any]:
         return (self.keep == "best" and self._progress.best) or self.state
+
+    def _slots_for(self, names: dict[str, int]) -> dict[str, Any]:
+        """Gives the model's slots for sites in other positions. One that took no part has the initial layers."""
+        slots = {slot: held for slot, held in self._model_slots.items() if slot in SLOTS}
+        if own := slots.get("personal"):
+            known = {position: own[self._names[name]] for name, position in names.items() if name in self._names}
+            slots["personal"] = PerClient(known, own.default)
+        return slots
 
     @property
     def model(self) -> nn.Module:
@@ -66,7 +78,7 @@ class Run:
         """Gives `model` with a client's personal layers. A client is given by its name or position."""
         if not self._network.personal:
             return self.model
-        position, slots = self._names.get(client, -1) if isinstance(client, str) else client, self.model_slots
+        position, slots = self._names.get(client, -1) if isinstance(client, str) else client, self._model_slots
         if not 0 <= position < len(self._names):
             raise InputError(f"there is no client {client!r}")
         if isinstance(personal := slots["personal"][position], str):

@@ -9,10 +9,16 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from hansa.aggregate import Chain
+from hansa.local import optimizers
 from hansa.local.network import Network, tensors_of
 from hansa.manifest import mismatches
+
+_LOSS_SETTINGS = ("weight", "pos_weight", "reduction", "ignore_index", "label_smoothing", "beta", "delta", "margin")
+_OPTIMIZER_SETTINGS = ("lr", "momentum", "betas", "weight_decay")
+_MOST_ENTRIES = 1000
 
 
 def describe(setting: Any) -> Any:
@@ -21,6 +27,11 @@ def describe(setting: Any) -> Any:
         return setting
     if isinstance(setting, float):
         return repr(float(setting)) if setting - setting else float(setting)
+    if isinstance(setting, torch.Tensor):
+        return describe(setting.flatten()[:_MOST_ENTRIES].tolist())
+    if isinstance(setting, nn.Module):  # a loss
+        given = {name: getattr(setting, name) for name in _LOSS_SETTINGS if hasattr(setting, name)}
+        return {"": type(setting).__name__} | describe(given)
     if isinstance(setting, Chain):
         return re.sub(r" at 0x[0-9a-f]+", "", repr(setting))
     if isinstance(setting, partial):
@@ -35,6 +46,16 @@ def describe(setting: Any) -> Any:
     return (setting if inspect.isroutine(setting) or inspect.isclass(setting) else type(setting)).__name__
 
 
+def describe_job(job: Any, network: Network) -> dict[str, Any]:
+    settings = describe(job) | {"model": describe_model(network)}
+    for part in ("train", "finalize"):
+        if inspect.isfunction(make := getattr(getattr(job, part), "optimizer", None)):  # its name says little
+            made = optimizers.trial(make, network.parameters if part == "train" else network.weights)
+            groups = [{key: g[key] for key in _OPTIMIZER_SETTINGS if key in g} for g in made.param_groups]
+            settings[part]["optimizer"] = {"": type(made).__name__, "groups": describe(groups)}
+    return settings
+
+
 def describe_model(network: Network) -> dict[str, Any]:
     """Gives the layers, the shapes, and a hash of the frozen parameters, which parties share without sending them."""
     model, frozen = network.template, hashlib.sha256()
@@ -43,6 +64,7 @@ def describe_model(network: Network) -> dict[str, Any]:
             frozen.update(parameter.contiguous().view(-1).view(torch.uint8).numpy().data)
     return {
         "layers": {name: type(layer).__name__ for name, layer in model.named_modules()},
+        "dropout": [layer.p for layer in model.modules() if isinstance(layer, nn.modules.dropout._DropoutNd)],
         "shapes": {name: list(tensor.shape) for name, tensor in tensors_of(model).items()},
         "frozen": frozen.hexdigest(),
     }

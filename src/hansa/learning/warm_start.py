@@ -1,51 +1,73 @@
 """Starting a new run from what an earlier one learned."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
+import safetensors.torch
+import torch
+from torch import Tensor, nn
 
+from hansa.core.cohort import PerClient
 from hansa.errors import InputError
 from hansa.files import PathLike
 from hansa.learning.folder import RunFolder
 from hansa.learning.run import Run
-from hansa.local.network import Network, tensors_of
+from hansa.local.network import SLOTS, Network, tensors_of
 from hansa.runs.containers import shaped_like
 
 Source = nn.Module | Run | PathLike
 
 
-def slots_of(model: nn.Module, network: Network) -> dict[str, Any]:
-    """Reads a model's tensors as the slots of a job."""
-    tensors = tensors_of(model)
-    slots = {part: getattr(network, part) for part in ("weights", "buffers", "personal")}
-    for name, initial in (item for slot in slots.values() for item in slot.items()):
-        if name not in tensors or tensors[name].shape != initial.shape:
-            raise InputError(f"this model does not fit the job: it has no `{name}` of shape {list(initial.shape)}")
-    return {
-        part: {name: tensors[name].detach().to(t, copy=True) for name, t in slot.items()}
-        for part, slot in slots.items()
-    }
+def slots_of(tensors: Mapping[str, Tensor], network: Network) -> dict[str, Any]:
+    """Reads a model's tensors as the slots of a job. Every client gets the same personal ones."""
+
+    def read(name: str, like: Tensor) -> Tensor:
+        if name not in tensors or tensors[name].shape != like.shape:
+            raise InputError(f"this model does not fit the job: it has no `{name}` of shape {list(like.shape)}")
+        return tensors[name].detach().to(like, copy=True)
+
+    slots: dict[str, Any] = {slot: {n: read(n, t) for n, t in getattr(network, slot).items()} for slot in SLOTS}
+    return slots | {"personal": PerClient(default=slots["personal"])}
+
+
+def other_frozen(tensors: Mapping[str, Tensor], network: Network) -> str | None:
+    """Names a frozen parameter that is not the job's own. No slot could carry it to the clients."""
+    frozen = ((name, own) for name, own in network.template.named_parameters() if not own.requires_grad)
+    return next((name for name, own in frozen if not torch.equal(tensors.get(name, own).to(own), own)), None)
 
 
 def warmed(state: dict[str, Any], source: Source, network: Network, settings: dict[str, Any]) -> dict[str, Any]:
-    """Takes over the shared model and, from a run with the same `finalize`, the server optimizer's state."""
-    if isinstance(source, nn.Module):
-        earlier, same_optimizer = slots_of(source, network), False
-    else:
-        earlier, stored = _stored(source)
-        same_optimizer = stored["job"].get("finalize") == settings["job"].get("finalize")
-    names = ["weights", "buffers", *(name for name in state if same_optimizer and name.startswith("finalize/"))]
+    """Takes over the model and, where a run had the same `finalize` or sites, its optimizer and personal layers."""
+    tensors, earlier, stored = _earlier(source)
+    if name := other_frozen(tensors, network):
+        raise InputError(
+            f"`{name}` is frozen, so `start` cannot change it; make the pretrained model the job's `model`"
+        )
+    slots = slots_of(tensors, network)
+    same_server = stored.get("job", {}).get("finalize") == settings["job"].get("finalize")
+    same_sites = all(stored.get("sites", {}).get(key) == settings["sites"].get(key) for key in ("clients", "names"))
+    for slot in state.keys() & earlier.keys():
+        if (same_server and slot.startswith("finalize/")) or (same_sites and slot == "personal"):
+            with_same_shapes = _fitted(earlier[slot], state[slot])
+            slots[slot] = slots.get(slot, state[slot]) if with_same_shapes is None else with_same_shapes
+    return {slot: slots.get(slot, initial) for slot, initial in state.items()}
+
+
+def _fitted(stored: Any, like: Any) -> Any:
     try:
-        return state | shaped_like({name: earlier.get(name) for name in names}, {name: state[name] for name in names})
-    except InputError as error:
-        raise InputError(f"`start` does not fit the job: {error}") from None
+        return shaped_like(vars(stored) if isinstance(stored, PerClient) else stored, like)
+    except InputError:  # other layers are trained now
+        return None
 
 
-def _stored(source: Run | PathLike) -> tuple[dict[str, Any], dict[str, Any]]:
+def _earlier(source: Source) -> tuple[Mapping[str, Tensor], dict[str, Any], dict[str, Any]]:
+    """Gives a model's tensors and, if it is from a run, that run's slots and settings."""
+    if isinstance(source, nn.Module):
+        return tensors_of(source), {}, {}
     if isinstance(source, Run):
-        return source.state | source.model_slots, source._settings
+        return tensors_of(source.model), source.state | source._model_slots, source._settings
     folder = RunFolder(source)
-    settings = folder.settings()
-    if (progress := folder.latest()) is None:
-        raise InputError(f"{folder.path} has no checkpoint to start from")
-    return progress.state | (progress.best if folder.keeps_best else {}), settings
+    settings, progress = folder.settings(), folder.latest()
+    if progress is None or not (folder.path / "model.safetensors").exists():
+        raise InputError(f"{folder.path} has no model to start from; finish that run first")
+    return safetensors.torch.load_file(folder.path / "model.safetensors"), folder.kept_slots(progress), settings

@@ -27,6 +27,7 @@ class Assignment:
     factor: float = 1.0  # on the learning rate
     correction: Weights = field(default_factory=dict)  # added to every gradient; has an axis of clients
     optimizer_state: OptimizerState | None = None  # every step starts from it
+    own_optimizers: Sequence[OptimizerState] = ()  # each client goes on from its own
 
     def start(self, position: int) -> Weights:
         return self.shared | at(self.own, position)
@@ -61,6 +62,7 @@ class Outcome:
     steps: Tensor
     loss: Tensor  # the mean over the examples visited
     metrics: Sequence[dict[str, Tensor]] | None = None
+    optimizers: Sequence[OptimizerState | None] = ()
 
     def take(self, positions: list[int]) -> Outcome:
         changes = {name: block.take(positions) for name, block in self.changes.items()}

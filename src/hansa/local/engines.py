@@ -14,6 +14,7 @@ from hansa.local.network import Network
 from hansa.local.stacked import Stacked
 from hansa.local.together import SideBySide, Together
 from hansa.local.training import LocalTraining
+from hansa.local.trial import require_agreement
 from hansa.local.vmapped import Vmapped
 
 _TOGETHER: dict[str, Callable[[Loop, Sequence[Tensor]], Together]] = {"stacked": Stacked, "vmap": Vmapped}
@@ -78,7 +79,8 @@ class Chooser:
         try:
             with randomness.borrowed_globals(0, self.host.device), warnings.catch_warnings():
                 warnings.filterwarnings("error", "There is a performance drop")  # vmap would loop anyway
-                return _TOGETHER[name](self.loop, example)
+                require_agreement(engine := _TOGETHER[name](self.loop, example), self.loop, example)
+                return engine
         except Exception as error:
             return str(error) if isinstance(error, Unfit) else _failure(error)
 

@@ -60,6 +60,18 @@ class Count(ModelStep):
         return total
 
 
+@torch.no_grad()
+def outputs_for(model: nn.Module, data: Any, reading: LocalTraining) -> Tensor:
+    """Runs a model in evaluation mode, and leaves each of its layers in the mode that it had."""
+    modes = {layer: layer.training for layer in model.modules()}
+    try:
+        batches = Examples(data, reading, next(model.eval().parameters()).device).batches(0)
+        return torch.cat([logits_of(predict(model, batch)[0]).cpu() for batch in batches])
+    finally:
+        for layer, mode in modes.items():
+            layer.training = mode
+
+
 def reading_for(train: Any, steps: int | None = None) -> LocalTraining:
     """Reads batches in order. Without gradients there is room for larger ones than in training."""
     training = train if isinstance(train, LocalTraining) else LocalTraining(None, torch.optim.SGD)

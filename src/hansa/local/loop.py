@@ -22,7 +22,7 @@ from hansa.local.assignment import Assignment, Outcome, at, buffer_change
 from hansa.local.batches import Examples, batch_loss, size_of
 from hansa.local.descent import Descent
 from hansa.local.network import Network, Replica, tensors_of
-from hansa.local.optimizers import Weights
+from hansa.local.optimizers import OptimizerState, Weights
 from hansa.local.training import LocalTraining
 
 
@@ -34,6 +34,7 @@ class Visit:
     steps: int = 0
     loss: Tensor | float = 0.0
     metrics: dict[str, Tensor] = field(default_factory=dict)
+    optimizer: OptimizerState | None = None
 
 
 class Sequential(ABC):
@@ -59,7 +60,7 @@ class Sequential(ABC):
             for part in ("examples", "steps", "loss")
         )
         blocks = {name: Block(change) for name, change in changes.items()}
-        return Outcome(blocks, examples, steps, loss, [visit.metrics for visit in visits])
+        return Outcome(blocks, examples, steps, loss, [v.metrics for v in visits], [v.optimizer for v in visits])
 
     def begin(self, assignment: Assignment, position: int) -> dict[str, Tensor]:
         """Readies the replica and the global generators for a client, and returns the trainable parameters."""
@@ -115,9 +116,13 @@ class Loop(Sequential):
         parameters = self.begin(assignment, position)
         descent = Descent(self.training, parameters, assignment, at(assignment.correction, position), self.sgd_rate)
         examples = Examples(assignment.data[position], self.training, self.host.device)
-        return self.go_through(
-            examples, int(assignment.keys[position]), lambda batch: descent.step(self._backward(batch))
-        )
+        keeps = descent.optimizer if assignment.own_optimizers else None
+        if keeps:
+            optimizers.restore(keeps, parameters, assignment.own_optimizers[position])
+        key = int(assignment.keys[position])
+        visit = self.go_through(examples, key, lambda batch: descent.step(self._backward(batch)))
+        visit.optimizer = optimizers.saved(keeps, parameters) if keeps else None
+        return visit
 
     def _backward(self, batch: Any) -> Callable[[], Tensor]:
         def backward() -> Tensor:
@@ -184,7 +189,11 @@ class ByHand(Sequential):
             return Visit()
         for parameter in self.begin(assignment, position).values():
             parameter.requires_grad_()  # in case the last call froze some
+        frozen = {name: p for name, p in self.replica.model.named_parameters() if name not in self.network.trainable}
+        versions = {name: parameter._version for name, parameter in frozen.items()}
         metrics = _as_metrics(self.train(self.replica.model, data))
+        if changed := [name for name, parameter in frozen.items() if parameter._version != versions[name]]:
+            raise InputError(f"`train` changed `{changed[0]}`, which is frozen in the job's model and so is never sent")
         if rows is None and "examples" not in metrics:
             self.host.notes["weights"] = "equal, as the examples cannot be counted; return {'examples': n} to weigh"
         examples = float(metrics.pop("examples", rows or 1))

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from itertools import chain
-from typing import TypeAlias
+from typing import Any, Self, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from hansa.errors import InputError
 from hansa.local.optimizers import Weights
 from hansa.randomness import CPU, borrowed_globals
 
+SLOTS = ("weights", "buffers", "personal")
 # Patterns such as "head.*", or a function that names tensors of a model.
 Selection: TypeAlias = str | Sequence[str] | Callable[[nn.Module], Iterable[str]]
 
@@ -40,12 +41,24 @@ class Network:
         if not self.weights:
             raise InputError("the model has no trainable parameter to share: all are frozen or personal")
 
+    @property
+    def parameters(self) -> Weights:
+        """Those that a client trains, shared or personal."""
+        return {name: (self.weights | self.personal)[name] for name in self.trainable}
+
+    def with_frozen(self, model: nn.Module) -> Self:
+        """Gives the same network, with the frozen parameters of another model."""
+        network, theirs = copy.copy(self), dict(model.named_parameters())
+        frozen = (name for name, parameter in self.template.named_parameters() if not parameter.requires_grad)
+        network.template = self.model({name: theirs[name] for name in frozen})
+        return network
+
     def model(self, *parts: Mapping[str, Tensor]) -> nn.Module:
         """Makes a model of its own from some tensors. The others have their initial values."""
         model = copy_of(self.template)
         for part in parts:
             load(tensors_of(model), part)
-        return model
+        return model.eval()
 
 
 class Replica:
@@ -54,9 +67,13 @@ class Replica:
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.model = copy_of(model).to(device)
         self._initial_buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
+        self._attributes = [(vars(layer), dict(vars(layer))) for layer in self.model.modules()]
 
     def start_from(self, weights: Weights) -> Weights:
-        """Leaves no trace of the last client, and returns the model's own tensors."""
+        """Undoes what the last client did to tensors and attributes, and returns the model's own tensors."""
+        for attributes, initial in self._attributes:
+            attributes.clear()
+            attributes.update(initial)
         tensors = tensors_of(self.model)
         load(tensors, self._initial_buffers | weights)
         for tensor in tensors.values():
@@ -81,7 +98,20 @@ def copy_of(model: nn.Module) -> nn.Module:
     # `deepcopy` refuses a computed tensor, such as the one that `weight_norm` keeps, so it is handed ready copies.
     attributes = (value for module in model.modules() for value in vars(module).values())
     computed = {id(t): t.detach().clone() for t in attributes if isinstance(t, Tensor) and not t.is_leaf}
-    return copy.deepcopy(model, computed)
+    copied = copy.deepcopy(model, computed)
+    for old, new in zip(model.parameters(), copied.parameters(), strict=True):  # and it drops tensors' hooks
+        registers = new.register_hook, new.register_post_accumulate_grad_hook
+        for register, hooks in zip(registers, hooks_of(old), strict=True):
+            for hook in hooks if new.requires_grad else ():
+                register(hook)
+    return copied
+
+
+def hooks_of(parameter: Tensor) -> list[list[Any]]:
+    """Gives the hooks on its gradient, and those called once that is stored."""
+    return [
+        list((hooks or {}).values()) for hooks in (parameter._backward_hooks, parameter._post_accumulate_grad_hooks)
+    ]
 
 
 def _built(model: Callable[[], nn.Module] | nn.Module, seed: int) -> nn.Module:

@@ -85,7 +85,17 @@ def step(
     for name, parameter in parameters.items():
         parameter.grad = gradient[name].clone()
     optimizer.step()
-    return {name: parameter.detach() for name, parameter in parameters.items()}, _saved(optimizer, parameters)
+    return {name: parameter.detach() for name, parameter in parameters.items()}, saved(optimizer, parameters)
+
+
+def updated(state: OptimizerState, new: OptimizerState | None) -> OptimizerState:
+    """Keeps the state's type, also for a parameter that had no gradient and so no entries."""
+    if new is None:
+        return state
+    return {"started": new["started"].to(state["started"])} | {
+        kind: {n: {k: new[kind][n].get(k, old).to(old) for k, old in own.items()} for n, own in state[kind].items()}
+        for kind in ("tensors", "numbers")
+    }
 
 
 def restore(optimizer: Optimizer, parameters: Mapping[str, Tensor], state: OptimizerState) -> None:
@@ -99,7 +109,7 @@ def restore(optimizer: Optimizer, parameters: Mapping[str, Tensor], state: Optim
         optimizer.state[parameter] = entries
 
 
-def _saved(optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> OptimizerState:
+def saved(optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> OptimizerState:
     state: OptimizerState = {"started": torch.tensor(True), "tensors": {}, "numbers": {}}
     for name, parameter in parameters.items():
         entries = {key: entry for key, entry in optimizer.state[parameter].items() if entry is not None}

@@ -77,7 +77,7 @@ class _Layers(ABC):
             mask = rows.new_zeros(clients, width, *rows.shape[1:])
             for own, size, generator in zip(mask, lesson.sizes.tolist(), self.generators, strict=False):
                 own[:size].bernoulli_(1 - share, generator=generator)
-            return rows * mask.flatten(0, 1).div_(1 - share)
+            return rows * mask.flatten(0, 1).div_(1 - share or 1)
 
         predictions = self.engine.graph(linear, drop, *(part.flatten(0, 1) for part in lesson.tensors[:-1]))
         losses = self.engine.stacked_loss(predictions.unflatten(0, (clients, width)), lesson)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -14,11 +14,10 @@ from hansa.core.steps import Chunk, Host, Step
 from hansa.core.types import StructType
 from hansa.local import optimizers
 from hansa.local.assignment import Assignment, Engine
-from hansa.local.network import Network
+from hansa.local.network import SLOTS, Network
 from hansa.local.optimizers import Weights
 from hansa.local.training import LocalTraining
 
-_PARTS = ("weights", "buffers", "personal")
 _ROWS_IN_FACTORS = 128
 
 
@@ -31,7 +30,7 @@ class ModelStep(Step):
     @staticmethod
     def model_tensors(given: Column) -> tuple[Weights, Weights]:
         """Gives the tensors that all the clients share, and stacks the others."""
-        columns = [given.pick(part) for part in _PARTS]
+        columns = [given.pick(part) for part in SLOTS]
         shared = {name: t for column in columns if isinstance(column, Same) for name, t in column.value.items()}
         own = {name: t for column in columns if not isinstance(column, Same) for name, t in column.stacked().items()}
         return shared, own
@@ -62,8 +61,11 @@ class Train(ModelStep):
 
     @property
     def returns(self) -> StructType:
-        changes = {part: getattr(self.network, part) for part in _PARTS}
-        return types.as_type(changes | dict.fromkeys(("examples", "steps", "loss"), FLOAT) | {"metrics": COUNTS})  # type: ignore[return-value]
+        parts: dict[str, Any] = {part: getattr(self.network, part) for part in SLOTS}
+        parts |= dict.fromkeys(("examples", "steps", "loss"), FLOAT) | {"metrics": COUNTS}
+        if self.training and "own_optimizers" in self.options:
+            parts["optimizer"] = optimizers.initial_state(self.training.optimizer, self.network.parameters)
+        return cast(StructType, types.as_type(parts))
 
     def many(self, chunk: Chunk, *columns: Column) -> Column:
         if self not in chunk.host.cache:
@@ -71,14 +73,20 @@ class Train(ModelStep):
         engine, returns = chunk.host.cache[self]
         with torch.enable_grad():
             outcome = engine(self._assignment(chunk, columns[0]))
-        changes = [{name: outcome.changes[name] for name in getattr(self.network, part)} for part in _PARTS]
+        changes = [{name: outcome.changes[name] for name in getattr(self.network, part)} for part in SLOTS]
         stacked = [Stacked(part, len(chunk)) for part in (*changes, outcome.examples, outcome.steps, outcome.loss)]
-        return Zipped(returns, [*stacked, Listed(outcome.metrics or [{}] * len(chunk))], len(chunk))
+        listed = [Listed(outcome.metrics or [{}] * len(chunk))]
+        if "own_optimizers" in self.options:
+            listed.append(
+                Listed(list(map(optimizers.updated, columns[0].pick("own_optimizers").each(), outcome.optimizers)))
+            )
+        return Zipped(returns, [*stacked, *listed], len(chunk))
 
     def _assignment(self, chunk: Chunk, given: Column) -> Assignment:
         readers: dict[str, Callable[[Column], Any]] = {
             "factor": lambda column: float(column.each()[0]),
             "correction": lambda column: column.stacked(),
+            "own_optimizers": lambda column: column.each(),
             "optimizer_state": lambda column: column.each()[0],
         }
         options = {name: readers[name](given.pick(name)) for name in self.options}

@@ -17,6 +17,7 @@ from hansa.local.assignment import Assignment, Outcome, Unfit
 from hansa.local.batches import Indices
 from hansa.local.descent import ELEMENTWISE
 from hansa.local.loop import Loop
+from hansa.local.network import hooks_of
 from hansa.local.timetable import Lesson, Timetable
 
 
@@ -64,6 +65,10 @@ class Together(ABC):
             parameter.dtype not in (torch.float32, torch.float64) for parameter in self.network.template.parameters()
         ):
             raise Unfit("the model is not in float32 or float64")
+        if any(hooks for parameter in self.network.template.parameters() for hooks in hooks_of(parameter)):
+            raise Unfit("a parameter has a hook")
+        if self.training.keep_optimizer:
+            raise Unfit("each client keeps its optimizer")
         if self.training.collate:
             raise Unfit("batches are made by a `collate` function")
 

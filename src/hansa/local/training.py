@@ -12,7 +12,7 @@ from hansa.local.optimizers import MakeOptimizer, Schedule, require_factory
 
 @dataclass(frozen=True)
 class LocalTraining:
-    """Minibatch descent at a client, with a fresh optimizer each round.
+    """Minibatch descent at a client, with a fresh optimizer each round unless it is to `keep_optimizer`.
 
     A batch is `(*inputs, labels)`, and its loss is `loss(model(*inputs), labels)`. With `loss=None` the model gets the
     whole batch and returns its own loss.
@@ -29,6 +29,7 @@ class LocalTraining:
     shuffle: bool = True
     _: KW_ONLY
     steps: int | None = None
+    keep_optimizer: bool = False
     proximal: float = 0.0
     schedule: Schedule | None = None
     collate: Callable[[list[Any]], Any] | None = None

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.func import functional_call
 
 from hansa.core.blocks import Block
-from hansa.local.assignment import Assignment, at, buffer_change
+from hansa.local.assignment import Assignment, Unfit, at, buffer_change
 from hansa.local.batches import batch_loss
 from hansa.local.descent import StackedDescent
 from hansa.local.loop import Loop
@@ -23,6 +23,8 @@ class Vmapped(Together):
     def __init__(self, loop: Loop, example: Sequence[Tensor]) -> None:
         super().__init__(loop)
         self.model = copy_of(self.network.template).to(self.device).train()
+        if any(getattr(layer, "padding_idx", None) is not None for layer in self.model.modules()):
+            raise Unfit("it would train an embedding's padding")
         self.losses = torch.vmap(self._loss, randomness="error")
         with drawing_nothing("the model or the loss"):
             self._try_out(example)

@@ -35,6 +35,8 @@ class MetricSet:
     @torch.no_grad()
     def count(self, outputs: Any, labels: Any, task: Task | None = None) -> dict[str, Tensor]:
         """Reduces a batch of raw outputs to int64 counts and float64 sums, whose shapes depend only on the task."""
+        if not self.entries:
+            return {}
         counts = self._count_named(outputs, labels, self._fitting(task)) if self.needs_task else {}
         counts["rows"] = rows = _rows(outputs, labels)
         for name, metric in self.entries:

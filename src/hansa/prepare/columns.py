@@ -18,6 +18,7 @@ class Columns(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     ignore: tuple[str, ...] = ()
     positive: str | None = None
     task: str = "auto"
+    use: tuple[str, ...] = ()  # even if they look like ids or free text
 
     def __post_init__(self) -> None:
         if self.task not in (tasks := ("auto", *get_args(Kind))):

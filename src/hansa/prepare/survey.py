@@ -10,11 +10,12 @@ from hansa.prepare.columns import Columns
 from hansa.prepare.limits import FEW_VALUES, LEAST_ROWS
 from hansa.prepare.reducers import Entries, bounded
 
-_ID_NAME = re.compile(
+ID_NAME = re.compile(
     r"(^|[\W_])(customer|client|user|patient|person|member|account|order|passenger|row|record)?(id|idx|uuid|guid)$"
     r"|^id[\W_]"
 )
 _LONG_CODE = 10**8  # phone and account numbers have more digits than this
+_YEARS = 1700, 2100
 _EXPECTED_REPEATS = 10  # chance gives no repeat at all about once in e**10 tries
 
 
@@ -29,6 +30,7 @@ class Profile(NamedTuple):
 def survey(table: Table, columns: Columns) -> Entries:
     """The table holds only labelled rows, so the label's count is the site's."""
     label, unused = column_key(columns.label), columns.unused_keys
+    wanted = {table[name].key for name in columns.use}
     entries: Entries = {}
     for column in table:
         if column.key == label:
@@ -36,7 +38,7 @@ def survey(table: Table, columns: Columns) -> Entries:
         elif column.key in unused:
             entries[Profile(column.name, "unused")] = 0
         else:
-            entries[_feature_profile(column)] = int(column.is_filled.sum())
+            entries[_feature_profile(column, column.key in wanted)] = int(column.is_filled.sum())
     return bounded(entries)
 
 
@@ -46,15 +48,24 @@ def _label_profile(column: Column) -> Profile:
     return Profile(column.name, kind, _variety(cells, unique=_mostly_distinct(cells)))
 
 
-def _feature_profile(column: Column) -> Profile:
+def _feature_profile(column: Column, is_wanted: bool) -> Profile:
     cells = _cells(column)
     if column.kind == "date":
         return Profile(column.name, "date")
     if column.kind == "number":
         unique = _are_whole(cells) and (_is_named_id(column, cells) or _is_serial(cells))
+    elif _is_censored(column, cells):
+        return Profile(column.name, "number")  # so that its first word is refused, and the column not silently lost
     else:
         unique = _mostly_distinct(cells) or _is_named_id(column, cells)
-    return Profile(column.name, _feature_kind(column), _variety(cells, unique=unique))
+    return Profile(column.name, _feature_kind(column), _variety(cells, unique=unique and not is_wanted))
+
+
+def _is_censored(column: Column, cells: pl.Series) -> bool:
+    """Whether it holds measurements, and a word or two such as "<5"."""
+    words = column.text.filter(column.as_numbers.values.is_null()).drop_nulls()
+    is_measured = column.as_numbers.share > 0.5 and _mostly_distinct(cells) and not _is_named_id(column, cells)
+    return is_measured and words.n_unique() <= 3
 
 
 def _feature_kind(column: Column) -> str:
@@ -88,7 +99,7 @@ def _mostly_distinct(cells: pl.Series) -> bool:
 
 def _is_named_id(column: Column, cells: pl.Series) -> bool:
     """An id may repeat, as a patient's does over visits. A handful of values is a category, whatever its name."""
-    return bool(_ID_NAME.search(column.key)) and cells.n_unique() >= min(FEW_VALUES + 1, max(cells.len(), 1))
+    return bool(ID_NAME.search(column.key)) and cells.n_unique() >= min(FEW_VALUES + 1, max(cells.len(), 1))
 
 
 def _is_serial(whole_numbers: pl.Series) -> bool:
@@ -97,4 +108,6 @@ def _is_serial(whole_numbers: pl.Series) -> bool:
     if count <= FEW_VALUES or whole_numbers.n_unique() < count:
         return False
     low, high = whole_numbers.sort().gather([0, count - 1])
+    if low >= _YEARS[0] and high <= _YEARS[1]:
+        return False
     return count**2 / (2 * (high - low + 1)) >= _EXPECTED_REPEATS or _LONG_CODE <= low <= high < 10 * low

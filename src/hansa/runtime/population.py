@@ -1,5 +1,6 @@
 """Simulated clients' data, served a chunk at a time."""
 
+import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -34,8 +35,9 @@ class Population:
         _check(clients)
         self.keys = list(clients) if isinstance(clients, Mapping) else None
         self.names = None if self.keys is None else [str(key) for key in self.keys]
-        self.clients, self.chunk = clients, chunk
         self._is_in_memory = type(clients) in (list, tuple, dict)
+        # A copy of the container, as workers would not see it change.
+        self.clients, self.chunk = copy.copy(clients) if self._is_in_memory else clients, chunk
         self._sizes: dict[int, tuple[int, int]] = {}
 
     def __len__(self) -> int:

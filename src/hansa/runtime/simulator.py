@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -65,7 +66,8 @@ class Simulator(Runtime):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return super().settings | {"cohort": int(self.cohort), "dropout": float(self.dropout)}
+        names = self._population.names and hashlib.sha256(repr(self._population.names).encode()).hexdigest()[:16]
+        return super().settings | {"names": names, "cohort": int(self.cohort), "dropout": float(self.dropout)}
 
     def name(self, client: int) -> str:
         return self._new_host().name(client)

@@ -37,14 +37,21 @@ class Workers:
         task = serve if forks else cloudpickle.dumps(serve)
         self.pipes: list[Pipe] = []
         self.processes: list[multiprocessing.Process] = []
-        for _ in range(count):
-            (ours, theirs), memory = context.Pipe(), shared_memory() if forks else None
-            self.pipes.append(Pipe(ours, memory))
-            # Not a daemon, as a client's DataLoader may start processes of its own.
-            process = context.Process(target=_work, args=(Pipe(theirs, memory), task, ours if forks else None))
-            process.start()
-            self.processes.append(process)
-            theirs.close()
+        try:
+            for _ in range(count):
+                self._start(context, task, forks)
+        except BaseException:
+            self.close()
+            raise
+
+    def _start(self, context: Any, task: Any, forks: bool) -> None:
+        (ours, theirs), memory = context.Pipe(), shared_memory() if forks else None
+        # Not a daemon, as a client's DataLoader may start processes of its own.
+        process = context.Process(target=_work, args=(Pipe(theirs, memory), task, ours if forks else None))
+        process.start()
+        self.processes.append(process)
+        self.pipes.append(Pipe(ours, memory))
+        theirs.close()
 
     def map(self, requests: Sequence[Any]) -> list[Any]:
         """Gives the replies in the order of the requests. The first error is raised as soon as it comes."""
