@@ -153,5 +153,9 @@ def test_prediction_uses_a_sites_personal_layers(job_file, tmp_path):
     result_of("run", job_file(TABLE + train + "model: linear\npersonal: [0.weight]"), "--out", tmp_path / "run")
     command = "predict", tmp_path / "run", tmp_path / "south.csv", "--out", tmp_path / "scores.csv"
     assert_refused(hansa(*command), "--site: north, south")
-    hansa(*command, "--site", "south")
-    assert sum(row["label"] == row["predict_result"] for row in read(tmp_path / "scores.csv")) > 75
+    found = []
+    for site in ("north", "south"):
+        hansa(*command, "--site", site, "--overwrite")
+        found.append(read(tmp_path / "scores.csv"))
+    assert found[0] != found[1]
+    assert sum(row["label"] == row["predict_result"] for row in found[1]) > 0.75 * len(found[1])

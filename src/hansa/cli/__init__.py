@@ -4,6 +4,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from typing import Any
 
 from cyclopts import App, CycloptsError, Group, Parameter
 
@@ -18,7 +19,7 @@ app = App(
     help_format="plaintext",
     default_parameter=Parameter(negative=()),
 )
-_COMMANDS = {
+_COMMANDS: dict[str, list[Any]] = {
     "On one machine": [simulate.train, simulate.run, simulate.resume, simulate.predict],
     "Between real sites": [sites.init, sites.explain, keys.provision, keys.app, sites.serve, sites.join],
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec import Meta, Struct, field, to_builtins
+from msgspec.structs import asdict
 
 from hansa.errors import InputError
 
@@ -120,6 +121,7 @@ _OWN_BUSINESS = (
 def agreed_settings(file: JobFile) -> dict[str, Any]:
     """Gives what all parties must have alike. Where data lies and how it is read is each one's own business."""
     settings = {key: setting for key, setting in to_builtins(file).items() if key not in _OWN_BUSINESS}
-    for key in Spelling.__struct_fields__:
-        settings.get("table", {}).pop(key, None)
+    if file.table:
+        table = asdict(file.table).items()
+        settings["table"] = {key: to_builtins(part) for key, part in table if key not in Spelling.__struct_fields__}
     return {key: setting for key, setting in settings.items() if (key, setting) not in (("seed", 0), ("model", "mlp"))}

@@ -130,7 +130,7 @@ def anchored(job: JobFile, folder: Path) -> JobFile:
     job = replace(job, code=code, sources=list(map(absolute, job.sources)), start=job.start and absolute(job.start))
     if not (job.table or job.load):
         return job
-    given = (job.sites, job.validation, job.test)
+    given: tuple[Any, ...] = (job.sites, job.validation, job.test)
     sites, validation, test = ([files] if isinstance(files, str) else files for files in given)
     if isinstance(sites, list):
         sites = _named([absolute(path) for path in sites])

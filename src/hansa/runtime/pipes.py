@@ -21,9 +21,6 @@ class Pipe:
     def __init__(self, connection: Connection, memory: mmap.mmap | None) -> None:
         self.connection, self.memory = connection, memory
 
-    def fileno(self) -> int:
-        return self.connection.fileno()
-
     def send(self, value: Any) -> None:
         _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
         data = file.getbuffer()
@@ -42,7 +39,7 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided and value.numel():
             flat = value.detach().resolve_conj().contiguous().as_strided([value.numel()], [1])
-            return _tensor, (pickle.PickleBuffer(flat.view(torch.uint8).numpy()), value.dtype, tuple(value.shape))
+            return _tensor, (pickle.PickleBuffer(flat.view(torch.uint8).numpy().data), value.dtype, tuple(value.shape))
         return NotImplemented
 
 

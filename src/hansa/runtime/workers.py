@@ -61,7 +61,8 @@ class Workers:
             for pipe, request in zip(pipes, requests, strict=True):
                 pipe.send(request)
             while waiting := [pipe for pipe in pipes if pipe not in replies]:
-                replies |= {pipe: _reply(pipe) for pipe in wait(waiting)}  # type: ignore[type-var]
+                ready = wait([pipe.connection for pipe in waiting])
+                replies |= {pipe: _reply(pipe) for pipe in waiting if pipe.connection in ready}
         except (EOFError, ConnectionError):
             raise HansaError(
                 "a worker process died, perhaps for want of memory; `workers=1` runs the clients in this process"
