@@ -88,6 +88,11 @@ def test_chunks_and_workers_do_not_change_the_model(engine, optimizer, chunk, wo
     assert_matches(engine, Wide, optimizer=OPTIMIZERS[optimizer], simulator={"chunk": chunk, "workers": workers})
 
 
+@pytest.mark.parametrize("engine", ENGINES)
+def test_clients_of_one_size(engine):
+    assert_matches(engine, Wide, plain.clients([16] * 4))
+
+
 def hardest_rows(outputs, labels):
     losses = F.cross_entropy(outputs, labels, reduction="none")
     return losses[losses >= losses.median()].mean()

@@ -1,5 +1,6 @@
 """The `hansa` command. Each command imports what it needs when it runs, so that help does not wait for PyTorch."""
 
+import io
 import signal
 import sys
 from collections.abc import Sequence
@@ -36,6 +37,8 @@ for title, commands in _COMMANDS.items():
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 0 when done, 2 when the user's input is at fault, and 1 otherwise."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a polite kill saves, as Ctrl-C does
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a site's name may not fit the terminal's encoding
     try:
         command, bound, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
         command(*bound.args, **bound.kwargs)

@@ -1,5 +1,6 @@
 """What is printed when a run ends."""
 
+import json
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +19,7 @@ _HEADLINE_METRICS = {"binary": ("auc", "accuracy"), "multi": ("accuracy",), "reg
 
 
 def print_json(outcome: Outcome, out: Path) -> None:
-    print(msgspec.json.encode(outcome.as_json() | {"out": str(out)}).decode())
+    print(json.dumps(msgspec.json.decode(msgspec.json.encode(outcome.as_json())) | {"out": str(out)}))
 
 
 def print_tables(outcome: Outcome, out: Path) -> None:

@@ -124,7 +124,10 @@ class Product(Block):
     def add_to(self, total: Tensor, factors: Tensor | None) -> None:
         if self._written_out:
             return super().add_to(total, factors)
+        common = 1.0
+        if factors is not None and factors.is_cpu and (factors == factors[0]).all():
+            common, factors = float(factors[0]), None  # the product applies one factor for free
         for coefficient, left, right in self.terms:
             weighted = left if factors is None else left * factors[: len(left), None, None].to(total.dtype)
-            total.addmm_(weighted.flatten(0, 1).T, right.flatten(0, 1), alpha=coefficient)
+            total.addmm_(weighted.flatten(0, 1).T, right.flatten(0, 1), alpha=coefficient * common)
         return None
