@@ -40,6 +40,8 @@ def print_tables(outcome: Outcome, out: Path) -> None:
         )
     for note in notes:
         console.print(inert(f"* {note}"))
+    if outcome.privacy:
+        console.print(f"Privacy spent: {outcome.privacy}. That does not cover scores on test files.")
     kept = "" if outcome.model_round == outcome.rounds else f", and kept the best model, of round {outcome.model_round}"
     console.print(inert(f"Trained for {outcome.rounds} rounds{kept}. The run is in {out}"), soft_wrap=True)
 

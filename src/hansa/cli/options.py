@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 
+from hansa.errors import InputError
+
 Repeatable = Annotated[list[str] | None, Parameter(consume_multiple=False)]
 
 
@@ -41,9 +43,12 @@ class TableJob:
         use: A column to learn from although it looks like an id or free text. May be repeated.
         positive: The positive class of a binary task. By default it is the last in sorted order.
         task: By default it is inferred from the label.
-        model: mlp (the default), linear, or your own as module:name.
+        model: mlp, linear, or your own as module:name. By default it is mlp, or linear with --epsilon.
         rounds: Run exactly this many rounds.
         seed: Decides the initial model, the batches and the rows held out. By default it is 0.
+        secure: Let the coordinator see only sums over the sites, never one site's values.
+        epsilon: Train with differential privacy for each row, within this budget.
+        delta: The budget's delta. By default it is 1e-6.
     """
 
     label: str
@@ -55,16 +60,15 @@ class TableJob:
     model: str | None = None
     rounds: int | None = None
     seed: int | None = None
+    secure: bool = False
+    epsilon: float | None = None
+    delta: float | None = None
 
     def settings(self, reading: Reading = AS_WRITTEN) -> dict[str, Any]:
         """Gives the keys of a job file."""
-        table = {
-            "label": self.label,
-            "id": self.id,
-            "ignore": self.ignore or [],
-            "use": self.use or [],
-            "positive": self.positive,
-        }
-        return {"table": table | asdict(reading)} | {
-            key: getattr(self, key) for key in ("task", "model", "rounds", "seed")
-        }
+        if self.delta is not None and self.epsilon is None:
+            raise InputError("--delta is part of a privacy budget; give --epsilon too")
+        table = {"label": self.label, "id": self.id, "ignore": self.ignore or [], "use": self.use or []}
+        settings = {key: getattr(self, key) for key in ("task", "model", "rounds", "seed", "secure")}
+        privacy = None if self.epsilon is None else {"epsilon": self.epsilon, "delta": self.delta}
+        return settings | {"table": table | {"positive": self.positive} | asdict(reading), "privacy": privacy}

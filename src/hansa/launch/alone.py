@@ -38,7 +38,7 @@ class Alone:
     def _train(self, site: str, rows: Pair) -> tuple[Plan, Run]:
         """It validates on some of its training rows, so that the held-out ones stay a fair test."""
         assert self.file.table
-        plan = table_plan(replace(self.file, start=None), replace(self.preparation, rows=len(rows[1])))
+        plan = table_plan(replace(self.file, start=None, secure=False), replace(self.preparation, rows=len(rows[1])))
         cut = round(len(rows[1]) * self.file.table.held_out) if plan.validates else 0  # rows come in hash order
         validation, training = ([tuple(part[span] for part in rows)] for span in (slice(cut), slice(cut, None)))
         with self.reporter.progress(f"{site} alone", plan.rounds) as advance:

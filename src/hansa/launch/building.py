@@ -13,14 +13,15 @@ from hansa import aggregate, algorithms, runs, stop
 from hansa.core.cohort import Runtime
 from hansa.errors import InputError
 from hansa.job import Job
-from hansa.launch.job_file import JobFile, TableSection, TrainSection
+from hansa.launch.job_file import JobFile, TrainSection
 from hansa.launch.parts import Parts
+from hansa.launch.protection import budget_of, secure_of
 from hansa.learning.finalizers import ServerOptimizer, Yogi
 from hansa.learning.run import Run
 from hansa.local import optimizers
 from hansa.local.training import LocalTraining
-from hansa.prepare import Columns, Preparation
-from hansa.tabular import models, recipe
+from hansa.prepare import Preparation
+from hansa.tabular import models, private, recipe
 
 _OPTIMIZERS = {name: kind for name, kind in vars(torch.optim).items() if isinstance(kind, type)} | {"Yogi": Yogi}
 _LOSSES = {name: loss for name, loss in vars(F).items() if name.endswith(("_loss", "cross_entropy", "_with_logits"))}
@@ -58,27 +59,35 @@ def python_plan(file: JobFile) -> Plan:
 def table_plan(file: JobFile, preparation: Preparation) -> Plan:
     """Fills in the default training wherever the file is silent."""
     assert file.table
-    parts, loss = Parts(file.code), models.loss_for(preparation)
-    rounds = file.rounds or recipe.rounds_for(preparation.rows)
-    architecture = parts.function("model", file.model or "mlp", models.ARCHITECTURES)
-    settings: dict[str, Any] = {"model": partial(models.model_for, architecture, preparation)}
+    parts, budget = Parts(file.code), budget_of(file)
+    architecture = parts.function("model", file.model or default_model(file), models.ARCHITECTURES)
+    rounds = (budget and budget.rounds) or file.rounds or recipe.rounds_for(preparation.rows)
+    settings = {"model": partial(models.model_for, architecture, preparation)} | _settings(
+        file, parts, models.loss_for(preparation)
+    )
     if file.train is None:
-        settings["train"] = recipe.one_gradient(loss)
-        settings["finalize"] = recipe.AnnealedAdam(rounds, preparation.rows, preparation.width)
-    settings |= _settings(file, parts, loss) | {"task": models.task_of(preparation)}
+        given = {name: part for name, part in settings.items() if name != "privacy"}
+        settings = _default_training(file, preparation, rounds) | given
+    job = _with_algorithm(Job(**settings | {"task": models.task_of(preparation)}), file, parts)
 
-    validates = preparation.rows * file.table.held_out >= _FEWEST_TO_VALIDATE
+    validates = not budget and preparation.rows * file.table.held_out >= _FEWEST_TO_VALIDATE
     options: dict[str, Any] = {"keep": "best" if validates else "last"}
-    if file.train is None:
+    if file.train is None and validates:
         options["validate_every"] = recipe.VALIDATE_EVERY
-        if validates and not file.rounds:
+        if not file.rounds:
             options["stop"] = stop.Patience(rounds // recipe.VALIDATE_EVERY // 3, file.best or "loss")
-    return Plan(_with_algorithm(Job(**settings), file, parts), rounds, validates, options | _options(file, parts))
+    return Plan(job, rounds, validates, options | _options(file, parts))
 
 
-def columns_of(table: TableSection, task: str | None) -> Columns:
-    ignore = [table.ignore] if isinstance(table.ignore, str) else table.ignore
-    return Columns(table.label, table.id, tuple(ignore), table.positive, task or "auto", tuple(table.use))
+def default_model(file: JobFile) -> str:
+    return private.MODEL if file.privacy else "mlp"
+
+
+def _default_training(file: JobFile, preparation: Preparation, rounds: int) -> dict[str, Any]:
+    if budget := budget_of(file):
+        return private.private_training(budget, preparation, secure=file.secure)
+    finalize = recipe.AnnealedAdam(rounds, preparation.rows, preparation.width)
+    return {"train": recipe.one_gradient(models.loss_for(preparation)), "finalize": finalize}
 
 
 def trackers_of(file: JobFile, out: Path) -> list[runs.ReleaseManager]:
@@ -110,6 +119,7 @@ def _settings(file: JobFile, parts: Parts, default_loss: Any) -> dict[str, Any]:
         "finalize": ServerOptimizer(server) if server else parts.made("finalize", file.finalize),
         "metrics": file.metrics and [parts.find("metrics", name) if ":" in name else name for name in file.metrics],
     }
+    settings |= {"privacy": budget_of(file), "secure": secure_of(file) or None}
     settings |= {name: getattr(file, name) for name in ("task", "weighted", "personal", "seed")}
     return {name: setting for name, setting in settings.items() if setting is not None}
 

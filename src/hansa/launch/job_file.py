@@ -56,12 +56,34 @@ class TrainSection(Section, frozen=True, kw_only=True):
     collate: Part | None = None
 
 
+class DeclaredSection(Section, frozen=True, kw_only=True):
+    bounds: dict[str, tuple[float, float]] = field(default_factory=dict)
+    categories: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    classes: tuple[str, ...] = ()
+    complete: bool = False
+
+
+class PrivacySection(Section, frozen=True, kw_only=True):
+    epsilon: float
+    delta: float | None = None
+    unit: Literal["record", "client"] | None = None
+    sampling: float | None = None
+    clip: float | None = None
+    clients: Count | None = None
+    dropouts: int | None = None
+    colluders: int | None = None
+    tree: bool | None = None
+    bits: Count | None = None
+    declared: DeclaredSection = DeclaredSection()
+
+
 class SimulatorSection(Section, frozen=True, kw_only=True):
     cohort: Count | None = None
     engine: str = "auto"
     device: str = "cpu"
     workers: Count | None = None
     dropout: float = 0.0
+    protocols: bool = False
 
 
 class JobFile(Section, frozen=True, kw_only=True):
@@ -83,6 +105,8 @@ class JobFile(Section, frozen=True, kw_only=True):
     personal: list[str] | None = None
     seed: Annotated[int, Meta(ge=0)] | None = None
     predict: Part | None = None
+    secure: bool = False
+    privacy: PrivacySection | None = None
 
     rounds: Count | None = None
     stop: Part | None = None
@@ -124,4 +148,7 @@ def agreed_settings(file: JobFile) -> dict[str, Any]:
     if file.table:
         table = asdict(file.table).items()
         settings["table"] = {key: to_builtins(part) for key, part in table if key not in Spelling.__struct_fields__}
-    return {key: setting for key, setting in settings.items() if (key, setting) not in (("seed", 0), ("model", "mlp"))}
+    if file.secure:
+        settings["quorum"] = file.quorum  # each site enforces it
+    defaults = ("seed", 0), ("model", "linear" if file.privacy else "mlp")
+    return {key: setting for key, setting in settings.items() if (key, setting) not in defaults}

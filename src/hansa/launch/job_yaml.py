@@ -136,6 +136,8 @@ def anchored(job: JobFile, folder: Path) -> JobFile:
         sites = _named([absolute(path) for path in sites])
     sites = sites and {name: located(sites[name]) for name in sorted(sites)}
     validation, test = (files and [located(entry) for entry in files] for files in (validation, test))
+    if sites and job.secure and job.privacy and not (job.privacy.clients or job.simulator.cohort):
+        job = replace(job, privacy=replace(job.privacy, clients=len(sites)))  # so that they can share out the noise
     return replace(job, sites=sites, validation=validation or None, test=test or None)
 
 
@@ -144,7 +146,9 @@ def references(settings: Any) -> list[str]:
     if isinstance(settings, str):
         return [settings] if is_reference(settings) and not settings.startswith(("min:", "max:")) else []
     if isinstance(settings, dict):
-        settings = [part for key, part in settings.items() if key != "table"]  # a column may have any name
+        settings = [
+            part for key, part in settings.items() if key not in ("table", "privacy")
+        ]  # a column may have any name
     return [found for part in settings for found in references(part)] if isinstance(settings, list) else []
 
 

@@ -14,18 +14,19 @@ from hansa.errors import InputError
 from hansa.job import Job
 from hansa.launch import tables
 from hansa.launch.alone import Alone
-from hansa.launch.building import columns_of, python_plan, table_plan
+from hansa.launch.building import python_plan, table_plan
 from hansa.launch.job_file import JobFile, TableFile
 from hansa.launch.loading import load_own
 from hansa.launch.manifests import OUTCOME, PREPARATION, manifest_of, preparing
 from hansa.launch.outcome import Outcome, Reporter, SiteOutcome
+from hansa.launch.protection import columns_of
 from hansa.launch.store import Store
+from hansa.launch.table_sites import rows_of
 from hansa.learning.folder import RunFolder
 from hansa.prepare import Preparation
 from hansa.runtime.messages import MANIFEST, TRAIN, VALIDATION
 from hansa.runtime.participant import Participant
 from hansa.site import Joined, Site
-from hansa.tabular.rows import split
 
 _Ended = tuple[Outcome, Callable[[], SiteOutcome]]  # the site's own part may take long, so it is made after leaving
 
@@ -71,14 +72,14 @@ class Joining:
         assert self.file.table and self.data
         store.require_same_inputs(digests := {self.site.name: tables.digest(self.data, self.file.table)})
         preparation = self._checked(participant.serve(preparing(self.file), {TRAIN: table}, PREPARATION))
-        plan, columns = table_plan(self.file, preparation), columns_of(self.file.table, self.file.task)
-        share = self.file.table.held_out if plan.validates else 0.0
-        rows = split(tables.labelled(table, preparation, self.reporter), preparation, columns, share, plan.job.seed)
+        plan = table_plan(self.file, preparation)
+        rows = rows_of(table, self.file, preparation, plan, self.reporter)
         store.keep_inputs(digests)
         store.keep_preparation(preparation)
         outcome, joined = self._train(participant, plan.job, {TRAIN: rows.training, VALIDATION: rows.held_out})
         federated = joined.scores[VALIDATION].pooled if VALIDATION in joined.scores else {}
-        return outcome, partial(Alone(self.file, preparation, self.reporter).beside, federated, self.site.name, rows)
+        alone = Alone(self.file, preparation, self.reporter, is_wanted=not self.file.privacy)
+        return outcome, partial(alone.beside, federated, self.site.name, rows)
 
     def _on_own_data(self, participant: Participant, data: dict[str, Any], store: Store) -> _Ended:
         outcome, joined = self._train(participant, python_plan(self.file).job, data)
@@ -115,11 +116,13 @@ class Joining:
     def _checked(self, announced: Any) -> Preparation:
         """The preparation decides which cells reach the model, so it must keep to the job."""
         assert self.file.table
-        preparation, columns = Preparation.from_json(str(announced)), columns_of(self.file.table, self.file.task)
+        preparation, columns = Preparation.from_json(str(announced)), columns_of(self.file)
         label = column_key(columns.label)
         used = {column_key(part.column) for part in preparation.parts}
         if column_key(preparation.label.column) != label or used & {label, *columns.unused_keys}:
             raise InputError("the coordinator asks for a column that the job leaves out; ask who runs it")
         if preparation.width > self.file.table.most_features:
             raise InputError("the coordinator asks for more features than the job allows; ask who runs it")
+        if self.file.privacy and self.file.privacy.clients not in (None, preparation.sites):
+            raise InputError("the coordinator counts other sites than the job's noise is sized for; ask who runs it")
         return preparation

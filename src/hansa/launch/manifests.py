@@ -6,12 +6,12 @@ from types import SimpleNamespace
 from typing import cast
 
 from hansa.core.computation import Computation
-from hansa.launch.building import columns_of, python_plan, table_plan
+from hansa.launch.building import python_plan, table_plan
 from hansa.launch.job_file import JobFile, agreed_settings
 from hansa.launch.job_yaml import references
+from hansa.launch.protection import agreement_of
 from hansa.manifest import Manifest, hash_sources
 from hansa.prepare import Preparation
-from hansa.prepare.agreement import agreement
 from hansa.prepare.limits import MAX_CLASSES
 from hansa.runtime.flows import flows_of
 
@@ -21,7 +21,7 @@ PREPARATION, OUTCOME = "preparation", "outcome"  # what the coordinator announce
 def manifest_of(file: JobFile) -> Manifest:
     settings = agreed_settings(file)
     if file.table:
-        largest = table_plan(file, _largest(file.table.most_features)).job
+        largest = table_plan(file, _largest(file.table.most_features, file.privacy and file.privacy.clients)).job
         flows = flows_of(preparing(file)) + flows_of(largest.computations, at_most=True)[1:]
     else:
         manifest = python_plan(file).job.manifest()
@@ -30,14 +30,13 @@ def manifest_of(file: JobFile) -> Manifest:
 
 
 def preparing(file: JobFile) -> dict[str, Computation]:
-    assert file.table
-    return {PREPARATION: agreement(columns_of(file.table, file.task))}
+    return {PREPARATION: agreement_of(file)}
 
 
-def _largest(width: int) -> Preparation:
+def _largest(width: int, sites: int | None) -> Preparation:
     """Stands for the largest preparation that the job allows."""
     classes = [str(number) for number in range(MAX_CLASSES)]
-    return cast(Preparation, SimpleNamespace(kind="multi", classes=classes, width=width, rows=10**6))
+    return cast(Preparation, SimpleNamespace(kind="multi", classes=classes, width=width, rows=10**6, sites=sites or 2))
 
 
 def _sources(file: JobFile) -> set[str]:

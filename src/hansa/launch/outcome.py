@@ -13,6 +13,7 @@ from hansa.job import Job
 from hansa.learning.history import Record
 from hansa.learning.run import Run
 from hansa.metrics import Score, Task
+from hansa.privacy import Spent
 
 Scores: TypeAlias = dict[str, Score]
 
@@ -44,13 +45,15 @@ class Outcome:
     validation: Scores = field(default_factory=dict)
     test: Scores = field(default_factory=dict)
     sites: dict[str, SiteOutcome] = field(default_factory=dict)
+    privacy: Spent | None = None
 
     def as_json(self) -> dict[str, Any]:
         """`validation` and `test` map a metric to its value. Intervals and counts are under `scores` and `sites`."""
         scores = {name: found for name, found in (("validation", self.validation), ("test", self.test)) if found}
         head = {name: getattr(self, name) for name in ("task", "rounds", "model_round", "stopped_early", "loss")}
         values = {name: {metric: score.value for metric, score in found.items()} for name, found in scores.items()}
-        return head | values | {"scores": scores, "sites": self.sites}
+        spent = {"privacy": self.privacy} if self.privacy else {}
+        return head | values | spent | {"scores": scores, "sites": self.sites}
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> Self:
@@ -66,7 +69,7 @@ def scored(job: Job, run: Run, validate: Runtime | None, test: Runtime | None = 
     last = run.history[-1]
     model_round = run.best_round if run.keep == "best" else last.round
     scores: dict[str, Any] = {name: evaluation.pooled for name, evaluation in found.items()}
-    return Outcome(task, last.round, model_round, run.stopped_early, last.loss, **scores)
+    return Outcome(task, last.round, model_round, run.stopped_early, last.loss, **scores, privacy=run.privacy)
 
 
 def telling_absences(advance: Callable[[Record], None], reporter: Reporter) -> Callable[[Record], None]:

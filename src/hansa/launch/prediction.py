@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hansa.data.tables import Table, quoted, stream_table
 from hansa.errors import InputError
-from hansa.launch.building import python_plan
+from hansa.launch.building import default_model, python_plan
 from hansa.launch.job_file import JobFile, Spelling
 from hansa.launch.loading import load_file
 from hansa.launch.outcome import Reporter
@@ -45,7 +45,9 @@ def predict(
         raise InputError(f"{run} has lost its preparation.json; `hansa resume {run}` makes it again")
 
     parts = Parts(file.code)
-    model = models.model_for(parts.function("model", file.model or "mlp", models.ARCHITECTURES), preparation)
+    model = models.model_for(
+        parts.function("model", file.model or default_model(file), models.ARCHITECTURES), preparation
+    )
     model = _loaded(model, file, run, site)
     predictor = parts.function("predict", file.predict) or (lambda model, features: model(features))
     # Another file of the same people spells numbers and dates alike, but may well be saved in another way.

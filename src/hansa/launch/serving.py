@@ -6,14 +6,14 @@ import msgspec
 
 from hansa.errors import InputError, NoClientsError
 from hansa.launch import tables
-from hansa.launch.building import Plan, columns_of, python_plan, table_plan, trackers_of
+from hansa.launch.building import Plan, python_plan, table_plan, trackers_of
 from hansa.launch.job_file import JobFile
 from hansa.launch.manifests import OUTCOME, PREPARATION, manifest_of
 from hansa.launch.outcome import Outcome, Reporter, scored, telling_absences
+from hansa.launch.protection import agreed, tell_of_protection
 from hansa.launch.store import Store
 from hansa.launch.table_sites import inherited
 from hansa.learning.folder import RunFolder
-from hansa.prepare import agree
 from hansa.runtime.coordinator import Coordinator
 
 
@@ -22,6 +22,7 @@ def serve(file: JobFile, identity: Path, listen: str, out: Path, reporter: Repor
     sites = Coordinator(
         identity, listen, quorum=file.quorum, deadline=file.deadline, manifest=manifest, sites=_enrolled(out)
     )
+    tell_of_protection(file, len(sites.sites), reporter)
     with sites:
         store.begin_or_go_on(file)
         reporter.notice(f"job {manifest.fingerprint} waits on port {sites.port} for {', '.join(sites.sites)}")
@@ -48,7 +49,7 @@ def _enrolled(out: Path) -> list[str] | None:
 
 def _prepared(file: JobFile, sites: Coordinator, store: Store, reporter: Reporter) -> Plan:
     assert file.table
-    preparation = store.preparation() or inherited(file) or agree(sites, columns_of(file.table, file.task))
+    preparation = store.preparation() or inherited(file) or agreed(file, sites)
     if preparation.width > file.table.most_features:
         raise InputError(
             f"the columns make {preparation.width:,} features; raise `table.most_features`, or ignore some"

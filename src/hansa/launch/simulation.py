@@ -11,6 +11,7 @@ from hansa.launch.building import Plan, python_plan, trackers_of
 from hansa.launch.job_file import JobFile
 from hansa.launch.loading import load_clients
 from hansa.launch.outcome import Outcome, Reporter, scored, telling_absences
+from hansa.launch.protection import tell_of_protection
 from hansa.launch.store import Store
 from hansa.launch.table_sites import TableSites
 from hansa.learning.history import Criterion
@@ -37,6 +38,8 @@ def _simulate(file: JobFile, store: Store, reporter: Reporter, *, is_new: bool) 
     """Whatever can be at fault in the input is found before anything is written."""
     if not file.sites:
         raise InputError("the job has no `sites` to simulate; a run between real sites goes on with `hansa serve`")
+    if isinstance(file.sites, dict):
+        tell_of_protection(file, len(file.sites), reporter)
     tables = TableSites(file, store, reporter) if file.table else None
     plan = tables.plan if tables else python_plan(file)
     data = _Data(tables.training, tables.held_out, tables.test) if tables else _loaded(file)
@@ -78,4 +81,6 @@ def _loaded(file: JobFile) -> _Data:
 
 
 def _scoring(data: Any, sites: Simulator) -> Simulator | None:
-    return None if data is None else Simulator(data, device=sites.device, workers=sites.workers)
+    return (
+        None if data is None else Simulator(data, device=sites.device, workers=sites.workers, protocols=sites.protocols)
+    )

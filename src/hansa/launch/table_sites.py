@@ -4,18 +4,20 @@ from pathlib import Path
 
 import torch
 
+from hansa.data.tables import Table
 from hansa.errors import InputError
 from hansa.launch import tables
 from hansa.launch.alone import Alone
-from hansa.launch.building import columns_of, table_plan
+from hansa.launch.building import Plan, table_plan
 from hansa.launch.job_file import JobFile, agreed_settings
 from hansa.launch.outcome import Reporter, SiteOutcome
+from hansa.launch.protection import agreed, columns_of
 from hansa.launch.store import Store
 from hansa.learning.run import Run
 from hansa.manifest import mismatches
-from hansa.prepare import Preparation, agree
+from hansa.prepare import Preparation
 from hansa.runtime.simulator import Simulator
-from hansa.tabular.rows import as_pair, split
+from hansa.tabular.rows import SiteRows, as_pair, private_pair, split
 
 
 class TableSites:
@@ -25,23 +27,13 @@ class TableSites:
         read = {site: tables.read(entry, file.table) for site, entry in file.sites.items()}
         self.digests = {site: tables.digest(entry, file.table) for site, entry in file.sites.items()}
         store.require_same_inputs(self.digests)
-        columns = columns_of(file.table, file.task)
-        self.preparation = store.preparation() or inherited(file) or agree(read, columns)
+        self.preparation = store.preparation() or inherited(file) or agreed(file, read)
         tables.tell(self.preparation, reporter)
         self.plan = table_plan(file, self.preparation)
-
-        share = file.table.held_out if self.plan.validates else 0.0
-        if file.table.held_out and not share:
+        if file.table.held_out and not (self.plan.validates or file.privacy):
             reporter.notice("there are too few rows to hold any out, so the model is not validated")
         self.rows = rows = {
-            site: split(
-                tables.labelled(read.pop(site), self.preparation, reporter),
-                self.preparation,
-                columns,
-                share,
-                self.plan.job.seed,
-            )
-            for site in file.sites
+            site: rows_of(read.pop(site), file, self.preparation, self.plan, reporter) for site in file.sites
         }
         self.training = {site: own.training for site, own in rows.items()}
         self.held_out = {site: own.held_out for site, own in rows.items()}
@@ -51,10 +43,21 @@ class TableSites:
 
     def compare(self, run: Run) -> dict[str, SiteOutcome]:
         """Scores the federated model and each site's lone one on the rows that the site held out."""
+        if self.file.privacy:
+            return {}  # such scores would be a release that the budget has not paid for
         held_out = Simulator(self.held_out, device=self.file.simulator.device)
         together = self.plan.job.evaluate(run, held_out).sites if self.plan.validates else {}
         alone = Alone(self.file, self.preparation, self.reporter, self.test, is_wanted=len(self.rows) > 1)
         return {site: alone.beside(together.get(site, {}), site, rows) for site, rows in self.rows.items()}
+
+
+def rows_of(table: Table, file: JobFile, preparation: Preparation, plan: Plan, reporter: Reporter) -> SiteRows:
+    assert file.table
+    if file.privacy:
+        features, labels = private_pair(table, preparation)
+        return SiteRows((features, labels), (features[:0], labels[:0]))
+    share = file.table.held_out if plan.validates else 0.0
+    return split(tables.labelled(table, preparation, reporter), preparation, columns_of(file), share, plan.job.seed)
 
 
 def inherited(file: JobFile) -> Preparation | None:

@@ -1,0 +1,63 @@
+"""`--secure` and `--epsilon` in simulation."""
+
+import json
+
+import pytest
+import safetensors.torch
+import torch
+from commands import assert_refused, customers, hansa, read, result_of, two_sites, write
+
+QUICK = ("--label", "churn", "--id", "customer", "--rounds", 10)
+
+
+def three_sites(folder, rows=100):
+    return [write(folder / f"{name}.csv", customers(rows, seed)) for seed, name in enumerate("abc", 1)]
+
+
+def test_a_secure_run_gives_the_plain_model_also_through_the_real_protocol(tmp_path):
+    sites = three_sites(tmp_path)
+    for run, options in {"plain": [], "secure": ["--secure"]}.items():
+        result_of("train", *sites, *QUICK, *options, "--out", tmp_path / run)
+    (job := tmp_path / "real.yaml").write_text(
+        (tmp_path / "secure/job.yaml").read_text() + "simulator: {protocols: true}"
+    )
+    result_of("run", job, "--out", tmp_path / "real")
+    plain, *others = (
+        safetensors.torch.load_file(tmp_path / run / "model.safetensors") for run in ("plain", "secure", "real")
+    )
+    torch.testing.assert_close(others, [plain, plain], atol=1e-4, rtol=0)
+    notes = [json.loads((tmp_path / run / "rounds.jsonl").open().readline())["notes"] for run in ("secure", "real")]
+    assert ["simulated" in note["secure_sum"] for note in notes] == [True, False]
+
+
+def test_two_sites_are_told_what_each_learns_and_one_is_refused(tmp_path):
+    north, south = two_sites(tmp_path)
+    assert "each can work out" in hansa("train", north, south, *QUICK, "--secure", "--out", tmp_path / "two").err
+    assert_refused(hansa("train", north, *QUICK, "--secure", "--out", tmp_path / "one"), "needs 2 sites")
+
+
+@pytest.mark.parametrize("options", [[], ["--secure"]])
+def test_a_budget_is_spent_reported_and_releases_no_other_figure(tmp_path, options):
+    test, run = write(tmp_path / "test.csv", customers(300, 9)), tmp_path / "run"
+    sites = three_sites(tmp_path, 1500)
+    result = result_of(
+        "train", *sites, *QUICK[:4], "--epsilon", 4, "--delta", 1e-5, "--test", test, "--out", run, *options
+    )
+    assert result["privacy"] == {"epsilon": pytest.approx(3.96, abs=0.04), "delta": 1e-5, "unit": "record"}
+    assert result["test"]["auc"] > 0.85
+    assert (result["loss"], result["sites"], result.get("validation")) == (None, {}, None)
+    assert result_of("resume", run)["privacy"] == result["privacy"]
+    assert hansa("predict", run, test, "--out", tmp_path / "scores.csv").status == 0
+    assert {row["predict_result"] for row in read(tmp_path / "scores.csv")} == {"Yes", "No"}
+
+
+@pytest.mark.parametrize(
+    "options", [["--epsilon", "0"], ["--epsilon", "nan"], ["--epsilon", "1", "--delta", "1"], ["--delta", "1e-5"]]
+)
+def test_a_budget_that_means_nothing_is_refused(tmp_path, options):
+    assert_refused(hansa("train", *two_sites(tmp_path), *QUICK, *options, "--out", tmp_path / "run"), options[-2][2:])
+
+
+def test_a_median_cannot_be_masked(tmp_path):
+    (job := tmp_path / "job.yaml").write_text("table: {label: churn}\nsecure: true\naggregate: median")
+    assert_refused(hansa("explain", job), "secure")
