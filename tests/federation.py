@@ -1,7 +1,10 @@
 """A small federation on loopback: its job, its data, its parties as threads, and a relay that cuts connections."""
 
+import itertools
+import os
 import random
 import select
+import signal
 import socket
 import threading
 from concurrent.futures import Future
@@ -14,6 +17,8 @@ from torch import nn
 
 import hansa
 from hansa import algorithms
+from hansa.protocols.secure_sum.messages import Mask
+from hansa.runtime.masked.contributing import Contributing
 
 NAMES = ("east", "north", "south", "west")
 
@@ -118,19 +123,32 @@ class Relay:
         near.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
 
 
-def make_scaffold(model):
-    return algorithms.fed_momentum(algorithms.scaffold(make_job(0.02, model)))
+def make_scaffold(model, secure=False):
+    return algorithms.fed_momentum(algorithms.scaffold(make_job(0.02, model, secure=secure)))
 
 
-def coordinate(federation, model, rounds):
+def coordinate(federation, model, rounds, secure=False):
     """A coordinator's whole process."""
     torch.set_num_threads(1)
-    job, sites = make_scaffold(model), federation.coordinator(patience=5)
+    job, sites = make_scaffold(model, secure), federation.coordinator(patience=5)
     job.run(sites, rounds, out=federation.folder / "run", checkpoint_every=3)
 
 
-def take_part(federation, name, model, data):
+def take_part(federation, name, model, data, secure=False):
     """A site's whole process."""
     torch.set_num_threads(1)
-    joined = federation.site(name, patience=60).join(make_scaffold(model), data)
+    joined = federation.site(name, patience=60).join(make_scaffold(model, secure), data)
     torch.save(joined.model.state_dict(), federation.folder / f"{name}.pt")
+
+
+def die_before_masking(round, *arguments):
+    """The process of a site that is killed in some round, when its neighbours have masked their values against it."""
+    answer, rounds = Contributing.answer, itertools.count(1)
+
+    def dying(self, roll, question):
+        if isinstance(question, Mask) and next(rounds) == round:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return answer(self, roll, question)
+
+    Contributing.answer = dying
+    take_part(*arguments)

@@ -27,7 +27,8 @@ _CAVEAT = (
 class Flow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """One value that a site may send in one step.
 
-    With `at_most`, the shapes in `content` are not yet known, and only `most_bytes` binds.
+    With `at_most`, the shapes in `content` are not yet known, and only `most_bytes` binds. A `masked` value leaves
+    only through a secure sum.
     """
 
     step: str
@@ -37,6 +38,7 @@ class Flow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     at_most: bool = False
     recipient: str = "the coordinator"
     protection: str = IN_TRANSIT
+    masked: bool = False
 
     def covers(self, other: Flow) -> bool:
         if self.at_most and other.most_bytes <= self.most_bytes:

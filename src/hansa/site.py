@@ -17,6 +17,7 @@ from hansa.job import Job
 from hansa.learning.evaluation import Evaluation
 from hansa.local.training import LocalTraining
 from hansa.manifest import Manifest
+from hansa.privacy import Ledger, Meter, Privacy
 from hansa.runtime.flows import most_bytes
 from hansa.runtime.keeping import Keeping
 from hansa.runtime.messages import RESULT, TRAIN, VALIDATION, Token, parsed
@@ -37,7 +38,7 @@ class Site:
     """Dials out to the coordinator at `url`. The folder `out` holds the site's state, and the log of what it sent.
 
     With `approve`, it refuses every job but the one with that fingerprint. It waits out any outage, or gives up after
-    `patience` seconds of one.
+    `patience` seconds of one. A job with a privacy budget is charged to `ledger`, by default one in `out` with no cap.
     """
 
     def __init__(
@@ -49,16 +50,22 @@ class Site:
         approve: str | None = None,
         device: str | int | torch.device = "cpu",
         patience: float | None = None,
+        ledger: Ledger | None = None,
     ) -> None:
         require_between("patience", patience or 0, 0)
         self._identity = identity if isinstance(identity, Identity) else Identity.load(identity)
         self.url, self.out, self.name = url, Path(out), self._identity.name
         self._approved, self._patience = approve, patience
+        self.ledger = ledger or Ledger(self.out / "ledger.jsonl")
         self._device = self._alone(None, device).device
 
     def join(self, job: Job, data: Any, validation: Any = None, *, manifest: Manifest | None = None) -> Joined:
         """Serves a job until the run ends. Called again after a crash, it goes on where it was."""
-        with self.connected(manifest or job.manifest()) as participant:
+        connection = self.connected(manifest := manifest or job.manifest(), job.privacy)
+        if job.privacy:
+            paid = self.ledger.releases(self.meter(manifest, job.privacy).account)
+            self.ledger.require_room(job.releases - paid, job.privacy.unit)
+        with connection as participant:
             return self.train(participant, job, _named(data, validation))
 
     def check(
@@ -72,10 +79,18 @@ class Site:
         if job and data is not None:
             self._scores(job, job._network.model(), _named(data, validation))
 
-    def connected(self, manifest: Manifest) -> AbstractContextManager[Participant]:
-        """For a job in phases: inside `with`, call `serve` on the result for each, and `train` for the last."""
+    def connected(self, manifest: Manifest, privacy: Privacy | None = None) -> AbstractContextManager[Participant]:
+        """For a job in phases: inside `with`, call `serve` on the result for each, and `train` for the last.
+
+        Each time before the site works on a step, it charges that to its ledger, within the budget `privacy`.
+        """
         self._require_approved(manifest)
-        return participating(self.url, self._identity, self.out, manifest, self._device, self._patience)
+        meter = self.meter(manifest, privacy) if privacy else None
+        return participating(self.url, self._identity, self.out, manifest, self._device, self._patience, meter)
+
+    def meter(self, manifest: Manifest, privacy: Privacy) -> Meter:
+        """Gives the account of a job in this folder, which is the same after a restart."""
+        return Meter(self.ledger, f"{self.out.resolve()} {manifest.fingerprint}", privacy)
 
     def train(self, participant: Participant, job: Job, data: dict[str, Any]) -> Joined:
         """Serves a job on named data, such as "train" and "validation", until the run ends."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -48,6 +49,14 @@ class Computation:
     @cached_property
     def plan(self) -> Plan:
         return compile_plan(self.nodes, tree.flatten(self.outputs))
+
+    def renamed(self, copies: Mapping[Node, Node]) -> Computation:
+        """Gives the same computation with another node, of the same type, in place of each."""
+        other = copy.copy(self)
+        vars(other).pop("plan", None)
+        other.nodes, other.inputs = [copies[node] for node in self.nodes], [copies[node] for node in self.inputs]
+        other.outputs = tree.map(copies.__getitem__, self.outputs)
+        return other
 
     def __repr__(self) -> str:
         return f"{self.__name__}: {self.signature}"

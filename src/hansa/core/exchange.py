@@ -16,6 +16,8 @@ from hansa.core.columns import Column, Listed, Same, to_device
 from hansa.core.conform import conform
 from hansa.core.graph import Guard, Node
 from hansa.core.inference import name_of
+from hansa.core.reducers import Reducer
+from hansa.core.secrecy import Secure
 from hansa.core.steps import Chunk, Function, Host, Step
 from hansa.core.types import OpaqueType, Type
 from hansa.randomness import CPU
@@ -69,6 +71,17 @@ class Exchange:
         return [node.inputs[0].member for node in self.reductions]
 
     @cached_property
+    def masked(self) -> list[int]:
+        """The positions of the reductions that go through a secure sum."""
+        return [position for position, node in enumerate(self.reductions) if node.op.is_masked]
+
+    @cached_property
+    def secure(self) -> Secure | None:
+        """The strictest setting of any secure job that its masked sums are part of."""
+        settings = filter(None, (self.reductions[position].op.secure for position in self.masked))
+        return max(settings, key=lambda secure: secure.quorum or 0, default=None)
+
+    @cached_property
     def fingerprint(self) -> str:
         """Is the same for every party that traces the same job. It covers names and types, not the code of steps."""
         given, done = self.message + self.reads, self.work + self.reductions
@@ -88,10 +101,11 @@ class Exchange:
         return Contribution(sent, [columns[node].each()[0] for node in self.keeps])
 
     def accumulate(self, host: Host, totals: list[Any], client: int, sent: Sequence[Any]) -> None:
-        """Adds what one client contributed."""
+        """Adds what one client contributed in the clear."""
         with host.acting_for(client):
             for position, (node, value) in enumerate(zip(self.reductions, sent, strict=True)):
-                totals[position] = node.op.accumulate(Chunk(host, [client]), totals[position], Listed([value]))
+                if not node.op.is_masked:
+                    totals[position] = node.op.accumulate(Chunk(host, [client]), totals[position], Listed([value]))
 
     def serve(self, host: Host, message: Sequence[Any], groups: Iterable[Group]) -> Reply:
         """Runs the clients' side, one group at a time, and accumulates as it goes."""
@@ -144,6 +158,8 @@ class Exchange:
 def _label(op: Any) -> str:
     if isinstance(op, Function):
         return name_of(op.function)
+    if isinstance(op, Reducer) and op.secure:
+        return f"{type(op).__name__} {op.secure}"
     return op.reason if isinstance(op, Guard) else type(op).__name__
 
 

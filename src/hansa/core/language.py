@@ -18,6 +18,7 @@ from hansa.core.operators import (
     sum,
 )
 from hansa.core.process import IterativeProcess, MeasuredProcess, Output, process
+from hansa.core.secrecy import Secure
 from hansa.core.secure import SimulatedSecureSumWarning, secure_modular_sum, secure_sum, secure_sum_bitwidth
 from hansa.core.selection import secure_select, select
 from hansa.core.sequences import sequence_map, sequence_reduce, sequence_sum
@@ -42,8 +43,8 @@ from hansa.tree import Struct
 
 __all__ = [
     "CLIENTS", "SERVER", "AtClients", "AtServer", "Computation", "FederatedType", "FunctionType", "IterativeProcess",
-    "MeasuredProcess", "OpaqueType", "Output", "Rows", "SequenceType", "SimulatedSecureSumWarning", "Struct",
-    "StructType", "TensorType", "Type", "Value",
+    "MeasuredProcess", "OpaqueType", "Output", "Rows", "Secure", "SequenceType", "SimulatedSecureSumWarning",
+    "Struct", "StructType", "TensorType", "Type", "Value",
     "as_type", "broadcast", "client_number", "computation", "eval", "fold", "gather", "is_finite", "key", "map", "max",
     "mean", "measure", "min", "norm", "process", "require", "round_number", "scale", "scope",
     "secure_modular_sum", "secure_select", "secure_sum", "secure_sum_bitwidth", "select",

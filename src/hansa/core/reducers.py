@@ -15,10 +15,14 @@ from hansa.core import types
 from hansa.core.blocks import wide
 from hansa.core.columns import Column, Scaled, to_device
 from hansa.core.conform import conform
+from hansa.core.secrecy import Secure
 from hansa.core.steps import Chunk
 from hansa.core.types import Type
 from hansa.errors import InputError
 from hansa.randomness import CPU
+
+Addends = dict[str, Tensor]
+_SUMMED, _SPOILT = "sum of ", "not finite in "
 
 
 @dataclass(eq=False)
@@ -28,6 +32,13 @@ class Reducer(ABC):
     type: Type  # of what each client sends
     about: str = field(default="", init=False)  # this and `fate` are the manifest's words
     fate: ClassVar[str] = "to be combined with the other sites'"
+    secure: Secure | None = field(default=None, init=False)  # the setting of the secure job that it is part of
+    # Empty for what a secure job may send in the clear, as its manifest then says.
+    why_not_secure: ClassVar[str] = "`fold`, `select`, `sample`, `quantise` and `top_k` read each site's value alone"
+
+    @property
+    def is_masked(self) -> bool:
+        return False
 
     @abstractmethod
     def zero(self) -> Any: ...
@@ -56,8 +67,36 @@ def _is_finite(leaf: Tensor) -> bool:
     return not (leaf.is_floating_point() or leaf.is_complex()) or bool(leaf.sum().isfinite() or leaf.isfinite().all())
 
 
-class Sum(Reducer):
+class Additive(Reducer):
+    """A reducer whose total follows from sums of tensors, which a protocol can compute under masks."""
+
     fate = "to be added up"
+    is_exact: ClassVar[bool] = False  # whether even a large float tensor must be added without rounding
+
+    @property
+    def is_masked(self) -> bool:
+        return self.secure is not None
+
+    @abstractmethod
+    def addends(self, value: Any) -> Addends:
+        """Gives one client's real tensors. A type that fixes their shapes has one for each leaf, named by position."""
+
+    @abstractmethod
+    def total_of(self, sums: Addends, clients: int) -> Any:
+        """Gives what accumulating so many clients would have, from the sums of their addends in 64 bits."""
+
+
+class Sum(Additive):
+    def addends(self, value: Any) -> Addends:
+        leaves = (leaf.to(wide(leaf.dtype)).resolve_conj() for leaf in tree.flatten(value))
+        return {str(at): torch.view_as_real(leaf) if leaf.is_complex() else leaf for at, leaf in enumerate(leaves)}
+
+    def total_of(self, sums: Addends, clients: int) -> Any:
+        pairs = zip(sums.values(), types.tensors(self.type), strict=True)
+        return [
+            (torch.view_as_complex(part) if leaf.dtype.is_complex else part).to(wide(leaf.dtype))
+            for part, leaf in pairs
+        ]
 
     def zero(self) -> Any:
         return [torch.zeros(leaf.size, dtype=wide(leaf.dtype)) for leaf in types.tensors(self.type)]
@@ -94,6 +133,7 @@ class Extreme(Reducer):
     """The elementwise minimum or maximum."""
 
     largest: bool
+    why_not_secure = "a minimum or a maximum compares the sites' own values"
 
     def check(self, total: Any, value: Any) -> None:
         if any(leaf.isnan().any() for leaf in tree.flatten(value)):
@@ -116,6 +156,7 @@ class Gather(Reducer):
     """Every client's value, stacked. Its memory grows with the cohort."""
 
     fate = "to be set beside the other sites'"
+    why_not_secure = "`gather`, and so a median, a trimmed mean or Krum, needs each site's own value"
 
     def zero(self) -> Any:
         return []
@@ -131,10 +172,26 @@ class Gather(Reducer):
         return tree.map(lambda *parts: torch.cat(parts), *total)
 
 
-class Tally(Reducer):
+class Tally(Additive):
     """A sum of dicts of tensors whose keys and shapes only the data reveals, such as a user's metrics."""
 
-    fate = Sum.fate
+    def addends(self, value: Any) -> Addends:
+        """No ring holds NaN or infinity, so they are sent as zeros, and counted."""
+        counts = {name: count.to(CPU, wide(count.dtype)) for name, count in value.items()}
+        spoilt = {
+            _SPOILT + name: (~count.isfinite()).long() for name, count in counts.items() if count.is_floating_point()
+        }
+        return {_SUMMED + name: count.nan_to_num(0, 0, 0) for name, count in counts.items()} | spoilt
+
+    def total_of(self, sums: Addends, clients: int) -> Any:
+        total = {name.removeprefix(_SUMMED): part for name, part in sums.items() if name.startswith(_SUMMED)}
+        for name, part in total.items():
+            if (
+                part.is_floating_point()
+                and (spoilt := sums.get(_SPOILT + name, part.new_zeros(()))).shape == part.shape
+            ):
+                total[name] = part.where(spoilt == 0, torch.nan)
+        return total
 
     def check(self, total: Any, value: Any) -> None:
         """Lets through what is not finite, which a score then shows as undefined."""

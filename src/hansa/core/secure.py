@@ -1,6 +1,6 @@
 """Secure sums: sums of integers in a ring, which a protocol can compute without seeing any one client's value.
 
-The reducers here simulate that protocol. They do its modular arithmetic in the clear, and say so.
+A runtime with real parties runs that protocol. Elsewhere these reducers do its arithmetic in the clear, and say so.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ import warnings
 from abc import abstractmethod
 from dataclasses import dataclass
 from operator import index
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from hansa.core.columns import Column
 from hansa.core.conform import unpack
 from hansa.core.graph import operator
 from hansa.core.operators import reduce, summable
-from hansa.core.reducers import Reducer, narrow
+from hansa.core.reducers import Addends, Additive, narrow
 from hansa.core.steps import Chunk, Host
 from hansa.core.types import StructType, TensorType, Type
 from hansa.core.value import Value
@@ -39,13 +39,24 @@ def extra_bits(clients: int) -> int:
     return max(clients - 1, 0).bit_length()
 
 
+class _Total(NamedTuple):
+    clients: int
+    sums: list[Tensor]
+    was_masked: bool = False
+
+
 @dataclass(eq=False)
-class SecureSum(Reducer):
+class SecureSum(Additive):
     """Each client contributes `encode` of each leaf, and the server learns their sums modulo `moduli`."""
 
     bounds: list[int]  # one for each leaf; a subclass says what they mean
     bound_name: ClassVar[str]
     bound_range: ClassVar[tuple[int, int]]
+    wraps: ClassVar[bool] = False  # whether the bounds are moduli
+
+    @property
+    def is_masked(self) -> bool:
+        return True
 
     @property
     @abstractmethod
@@ -79,34 +90,39 @@ class SecureSum(Reducer):
             )
         return terms
 
-    def check(self, total: Any, value: Any) -> None:
-        for position, leaf in enumerate(tree.flatten(value)):
-            try:
-                self.encode(Chunk(Host(), [0]), position, leaf[None])
-            except InputError:
-                raise InputError("a value is outside the range of its secure sum") from None
+    def addends(self, value: Any) -> Addends:
+        leaves = enumerate(tree.flatten(value))
+        try:
+            return {str(at): self.encode(Chunk(Host(), [0]), at, leaf[None])[0] for at, leaf in leaves}
+        except InputError:
+            raise InputError(
+                f"a value is outside its secure sum's range; clip it, or raise `{self.bound_name}`"
+            ) from None
+
+    def total_of(self, sums: Addends, clients: int) -> Any:
+        return _Total(clients, list(sums.values()), was_masked=True)
 
     def zero(self) -> Any:
-        return 0, [torch.zeros(leaf.size, dtype=torch.int64) for leaf in types.tensors(self.type)]
+        return _Total(0, [torch.zeros(leaf.size, dtype=torch.int64) for leaf in types.tensors(self.type)])
 
     def accumulate(self, chunk: Chunk, total: Any, column: Column) -> Any:
         chunk.host.notes["secure_sum"] = SIMULATED
-        clients, sums = total
-        leaves = zip(tree.flatten(column.stacked()), sums, self._running_moduli, self.largest, strict=True)
+        leaves = zip(tree.flatten(column.stacked()), total.sums, self._running_moduli, self.largest, strict=True)
         for position, (leaf, into, modulus, top) in enumerate(leaves):
             room = (2**63 - modulus) // (top + 1)  # so many terms can be added before int64 overflows
             for group in self.encode(chunk, position, leaf).split(min(room, len(chunk))):
                 into.add_(group.sum(0)).remainder_(modulus)
-        return clients + len(chunk), sums
+        return _Total(total.clients + len(chunk), total.sums)
 
     def merge(self, total: Any, other: Any) -> Any:
-        parts = zip(total[1], other[1], self._running_moduli, strict=True)
-        return total[0] + other[0], [into.add_(part).remainder_(modulus) for into, part, modulus in parts]
+        parts = zip(total.sums, other.sums, self._running_moduli, strict=True)
+        sums = [into.add_(part).remainder_(modulus) for into, part, modulus in parts]
+        return _Total(total.clients + other.clients, sums)
 
     def report(self, total: Any) -> Any:
-        warnings.warn(SIMULATED, SimulatedSecureSumWarning, stacklevel=1)
-        clients, sums = total
-        reduced = (part % modulus for part, modulus in zip(sums, self.moduli(clients), strict=True))
+        if not (total.was_masked or self.secure):  # a secure job says so in its notes alone
+            warnings.warn(SIMULATED, SimulatedSecureSumWarning, stacklevel=1)
+        reduced = (part % modulus for part, modulus in zip(total.sums, self.moduli(total.clients), strict=True))
         return types.fill(self.type, lambda leaf: narrow(next(reduced), leaf.dtype))
 
 
@@ -128,6 +144,7 @@ class BoundedSum(SecureSum):
 
 class ModularSum(SecureSum):
     bound_name, bound_range = "modulus", (1, 2**RING_BITS)
+    wraps = True
 
     def __init__(self, type: Type, bounds: list[int]) -> None:
         super().__init__(type, bounds)

@@ -16,6 +16,8 @@ from hansa.core.graph import about
 from hansa.core.operators import COUNTS
 from hansa.core.plain import record_form
 from hansa.core.process import MeasuredProcess
+from hansa.core.secrecy import Secure
+from hansa.core.securing import secured_process
 from hansa.core.steps import Chunk
 from hansa.core.types import CLIENTS, AtClients, AtServer, OpaqueType
 from hansa.core.value import Value, apply, zip_at
@@ -53,7 +55,10 @@ class Evaluation:
 
 @dataclass
 class Evaluator:
-    """With `fine_tune`, a client's data is a pair: it trains on the first part and is scored on the second."""
+    """With `fine_tune`, a client's data is a pair: it trains on the first part and is scored on the second.
+
+    Scores by site exist only where the data is at hand anyway, so `secure` applies to pooled scores alone.
+    """
 
     network: Network
     train: Training
@@ -61,6 +66,7 @@ class Evaluator:
     task: Task | str
     fine_tune: Training | None = None
     seed: int = 0
+    secure: bool | Secure = False
 
     @property
     def computations(self) -> dict[str, Computation]:
@@ -70,7 +76,7 @@ class Evaluator:
 
     def __call__(self, model: Mapping[str, Any], sites: Cohort, *, per_site: bool) -> Evaluation:
         """`model` has the slots `weights` and `buffers`, and perhaps `personal`."""
-        task = self._agree(model, sites)
+        task = self._agree(self._plain_evidence if per_site else self._evidence, model, sites)
         total, own = self._run(self._by_site if per_site else self._pooled, task, model, sites)
         if not total:
             raise InputError("the sites have no rows to evaluate on")
@@ -81,19 +87,19 @@ class Evaluator:
     def _needs_task(self) -> bool:
         return not self.chosen or self.chosen.needs_task
 
-    def _agree(self, model: Mapping[str, Any], sites: Cohort) -> Task | None:
+    def _agree(self, survey: MeasuredProcess, model: Mapping[str, Any], sites: Cohort) -> Task | None:
         """Settles the task from each site's first batch."""
         if not self._needs_task:
             return None
         try:
-            return self.task if isinstance(self.task, Task) else self._infer(model, sites, self.task)
+            return self.task if isinstance(self.task, Task) else self._infer(survey, model, sites, self.task)
         except (InputError, ClientError):
             if self.chosen or self.task != "auto" or not isinstance(self.train, LocalTraining):
                 raise
             return None  # nobody asked for more than the loss
 
-    def _infer(self, model: Mapping[str, Any], sites: Cohort, kind: str) -> Task:
-        evidence, _ = self._run(self._evidence, None, model, sites)
+    def _infer(self, survey: MeasuredProcess, model: Mapping[str, Any], sites: Cohort, kind: str) -> Task:
+        evidence, _ = self._run(survey, None, model, sites)
         if not evidence:
             raise InputError("the sites have no rows to evaluate on")
         loss = getattr(self.train, "loss", None)
@@ -115,11 +121,15 @@ class Evaluator:
 
     @cached_property
     def _evidence(self) -> MeasuredProcess:
+        return secured_process(self._plain_evidence, self.secure)
+
+    @cached_property
+    def _plain_evidence(self) -> MeasuredProcess:
         return self._define(self._count(metrics.evidence, 1), "counts of the kinds of labels and outputs in one batch")
 
     @cached_property
     def _pooled(self) -> MeasuredProcess:
-        return self._define(self._scoring, _SCORING)
+        return secured_process(self._define(self._scoring, _SCORING), self.secure)
 
     @cached_property
     def _by_site(self) -> MeasuredProcess:

@@ -12,6 +12,8 @@ from hansa.core.cohort import Cohort, Remote
 from hansa.core.computation import Computation, define
 from hansa.core.graph import about
 from hansa.core.plain import record_form
+from hansa.core.secrecy import Secure
+from hansa.core.securing import secured
 from hansa.core.types import AtClients, OpaqueType, TensorType, Type
 from hansa.core.value import Value
 from hansa.data.tables import Table
@@ -23,7 +25,7 @@ from hansa.prepare.features import Feature
 from hansa.prepare.label import choose_label
 from hansa.prepare.limits import LEAST_ROWS, MAX_FEATURES
 from hansa.prepare.preparation import VERSION, Preparation
-from hansa.prepare.reducers import United, entries_of, exact_sum, union
+from hansa.prepare.reducers import United, entries_of, exact_sum, pooled_union, union
 from hansa.prepare.schema import Schema, list_sites, settle
 from hansa.prepare.survey import Profile, survey
 
@@ -32,14 +34,20 @@ PROFILES, PAIRS = entries_of(len(Profile._fields)), entries_of(2)
 CENTRES = TensorType(torch.float64, (None, len(moments.Centre._fields)))
 
 
-def agree(sites: Mapping[str, Table] | Cohort, columns: Columns) -> Preparation:
-    """Agrees on the task and the features without pooling rows. Rows with a blank label take no part."""
+def agree(sites: Mapping[str, Table] | Cohort, columns: Columns, *, secure: bool | Secure = False) -> Preparation:
+    """Agrees on the task and the features without pooling rows. Rows with a blank label take no part.
+
+    With `secure`, every sum is a secure one. Each site's column profiles, and its names of categories and classes,
+    still go in the clear.
+    """
     sites = sites.everyone() if isinstance(sites, Remote) else sites
     site_name = sites.name if isinstance(sites, Cohort) else list(sites).__getitem__
-    if not (sites.members if isinstance(sites, Cohort) else sites):
+    if not (count := len(sites.members if isinstance(sites, Cohort) else sites)):
         raise InputError("there is no site; give at least one table")
+    if setting := Secure.of(secure):
+        setting.least_among(count)
     try:
-        preparation, attendance = agreement(columns, site_name).run(
+        preparation, attendance = agreement(columns, site_name, secure=secure).run(
             sites if isinstance(sites, Cohort) else list(sites.values())
         )
     except _SiteInputError as error:
@@ -49,7 +57,7 @@ def agree(sites: Mapping[str, Table] | Cohort, columns: Columns) -> Preparation:
     return preparation
 
 
-def agreement(columns: Columns, site_name: Callable[[int], str] = str) -> Computation:
+def agreement(columns: Columns, site_name: Callable[[int], str] = str, *, secure: bool | Secure = False) -> Computation:
     """The computation that `agree` runs. Its graph needs no data, so that every party can derive it."""
 
     def prepare(tables: Value) -> Value:
@@ -63,9 +71,9 @@ def agreement(columns: Columns, site_name: Callable[[int], str] = str) -> Comput
         agreed = operators.broadcast(schema)
 
         with about("the label's classes, however rare, with their numbers of rows"):
-            classes = union(at_sites(partial(vocabulary.class_names, task=columns.task), PAIRS, agreed))
+            classes = pooled_union(at_sites(partial(vocabulary.class_names, task=columns.task), PAIRS, agreed))
         with about(f"each column's commonest values that {LEAST_ROWS} or more rows hold, with their numbers of rows"):
-            common = union(at_sites(vocabulary.common_values, PAIRS, agreed))
+            common = pooled_union(at_sites(vocabulary.common_values, PAIRS, agreed))
         with about("counts and sums of each column of numbers or dates"):
             sums = exact_sum(at_sites(moments.centre_sums, moments.CENTRE_SUMS, agreed))
         centres = operators.map(moments.find_centres, sums, returns=CENTRES)
@@ -74,7 +82,7 @@ def agreement(columns: Columns, site_name: Callable[[int], str] = str) -> Comput
             powers = exact_sum(at_sites(moments.power_sums, moments.POWER_SUMS, agreed, operators.broadcast(centres)))
         return operators.map(partial(_finish, columns), schema, classes, common, centres, powers, returns=PREPARATION)
 
-    return define(prepare, {"tables": AtClients(TABLE)})
+    return secured(define(prepare, {"tables": AtClients(TABLE)}), secure)
 
 
 class _SiteInputError(ClientError, InputError):

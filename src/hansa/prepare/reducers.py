@@ -1,4 +1,4 @@
-"""The two ways in which values leave a site. Neither result depends on the order of the sites."""
+"""The ways in which values leave a site. Neither result depends on the order of the sites."""
 
 from dataclasses import dataclass
 from fractions import Fraction
@@ -9,7 +9,8 @@ import torch
 
 from hansa.core import operators
 from hansa.core.columns import Column
-from hansa.core.reducers import Reducer
+from hansa.core.plain import from_plain
+from hansa.core.reducers import Addends, Additive, Reducer
 from hansa.core.steps import Chunk
 from hansa.core.types import OpaqueType, PlainForm
 from hansa.core.value import Value
@@ -20,6 +21,7 @@ from hansa.prepare.limits import MAX_CHARACTERS, MAX_ENTRIES
 Entries = dict[tuple[str, ...], int]
 United = dict[tuple[str, ...], dict[int, int]]
 
+ALL_SITES = -1
 UNITED = OpaqueType("counts by entry and site")
 
 _Text = Annotated[str, msgspec.Meta(max_length=MAX_CHARACTERS)]
@@ -41,6 +43,11 @@ def union(entries: Value) -> Value:
     return operators.reduce(Union(entries.member), entries, UNITED)
 
 
+def pooled_union(entries: Value) -> Value:
+    """A union of which only the counts' totals are needed. When secure, it lists those under `ALL_SITES`."""
+    return operators.reduce(PooledUnion(entries.member), entries, UNITED)
+
+
 def exact_sum(matrices: Value) -> Value:
     """Adds float64 matrices whose height only the data reveals, rounding once at the end."""
     return operators.reduce(ExactSum(matrices.member), matrices, matrices.member)
@@ -57,6 +64,7 @@ def bounded(entries: Entries) -> Entries:
 
 class Union(Reducer):
     fate = "to be listed by site"
+    why_not_secure = ""  # names cannot be added up
 
     def zero(self) -> United:
         return {}
@@ -72,16 +80,41 @@ class Union(Reducer):
         return total
 
 
+class PooledUnion(Union, Additive):
+    """In a secure sum the entries go in the clear, as the names of tensors, and their counts under masks."""
+
+    def addends(self, value: Entries) -> Addends:
+        return {msgspec.json.encode(entry).decode(): torch.tensor(count) for entry, count in sorted(value.items())}
+
+    def total_of(self, sums: Addends, clients: int) -> United:
+        try:
+            plain = [(msgspec.json.decode(name), int(count)) for name, count in sums.items()]
+        except (ValueError, RuntimeError):
+            raise InputError("a site listed something that is not an entry with a count") from None
+        # An entry has no rows if only sites that dropped out have listed it.
+        return {entry: {ALL_SITES: count} for entry, count in from_plain(self.type, plain).items() if count}
+
+
 @dataclass
 class _Total:
     shape: torch.Size
     terms: list[Fraction]
 
 
-class ExactSum(Reducer):
+def _as_total(matrix: torch.Tensor) -> _Total:
+    return _Total(matrix.shape, [*map(Fraction, matrix.flatten().tolist())])
+
+
+class ExactSum(Additive):
     """Keeps the total as fractions, since adding floats in another order would change the last bits."""
 
-    fate = "to be added up"
+    is_exact = True
+
+    def addends(self, value: Any) -> Addends:
+        return {"matrix": value}
+
+    def total_of(self, sums: Addends, clients: int) -> _Total:
+        return _as_total(from_plain(self.type, sums.get("matrix")))
 
     def check(self, total: Any, value: Any) -> None:
         super().check(total, value)
@@ -93,7 +126,7 @@ class ExactSum(Reducer):
 
     def accumulate(self, chunk: Chunk, total: Any, column: Column) -> Any:
         for matrix in column.each():
-            total = self.merge(total, _Total(matrix.shape, [*map(Fraction, matrix.flatten().tolist())]))
+            total = self.merge(total, _as_total(matrix))
         return total
 
     def merge(self, total: Any, other: Any) -> Any:

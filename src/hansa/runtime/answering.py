@@ -9,15 +9,25 @@ from typing import Any
 import torch
 
 from hansa.core.computation import Computation
+from hansa.core.exchange import Exchange
 from hansa.core.graph import Guard
 from hansa.core.plain import from_plain, to_plain
 from hansa.core.steps import Host
 from hansa.errors import DefinitionError, HansaError, InputError
-from hansa.runtime.flows import RECEIPT, Step, most_bytes, steps_of
+from hansa.privacy.metering import Meter, cost_of
+from hansa.protocols import secure_sum
+from hansa.protocols.secure_sum.messages import Masked
+from hansa.runtime.flows import PROTOCOL, RECEIPT, Step, in_first_answer, most_bytes, steps_of
 from hansa.runtime.keeping import Keeping, LostStateError
-from hansa.runtime.messages import Outcome, Question, Token, parsed
+from hansa.runtime.masked.contributing import Contributing
+from hansa.runtime.masked.promises import Promises
+from hansa.runtime.masked.rings import NotFiniteError
+from hansa.runtime.masked.roll import Roll, as_tensor, label_of, packed, setting_of, unpacked
+from hansa.runtime.messages import TURN, Outcome, Question, Token, parsed
 from hansa.wire.codec import Parcel
 from hansa.wire.gate import Gate, GateError
+from hansa.wire.identity import Identity
+from hansa.wire.limits import MAX_UNSIZED
 
 _log = logging.getLogger("hansa")
 _ENVELOPE_BYTES = 2**16  # of a question, beyond its values
@@ -38,9 +48,19 @@ class _OwnHost(Host):
 class Answering:
     """Runs only exchanges that the site derived itself. `failure` is the error behind the last answer, if any."""
 
-    def __init__(self, site: str, gate: Gate, keeping: Keeping, device: torch.device) -> None:
-        self._gate, self._keeping, self._host = gate, keeping, _OwnHost(device, site=site)
+    def __init__(
+        self,
+        identity: Identity,
+        gate: Gate,
+        keeping: Keeping,
+        promises: Promises,
+        meter: Meter | None,
+        device: torch.device,
+    ) -> None:
+        self._identity, self._gate, self._keeping, self._promises = identity, gate, keeping, promises
+        self._meter, self._host = meter, _OwnHost(device, site=identity.name)
         self._offered: dict[str, tuple[Step, Mapping[str, Any]]] = {}
+        self._summing: tuple[Step, Contributing] | None = None
         self.most_bytes = _ENVELOPE_BYTES  # of a question
         self.failure: Exception | None = None
 
@@ -51,13 +71,17 @@ class Answering:
             raise DefinitionError("two exchanges look alike to a coordinator; give their functions different names")
         for step in steps:
             self._gate.require_listed(step.flows)
+            if cost_of(step.exchange).releases and not self._meter:
+                raise InputError(f"{step.name} spends a privacy budget; pass that to `Site.connected` as `privacy`")
             self._offered[step.exchange.fingerprint] = step, data
             received = [node.member for node in step.exchange.message + step.exchange.reads if node is not step.data]
-            self.most_bytes = max(self.most_bytes, _ENVELOPE_BYTES + most_bytes(received))
+            largest = max(most_bytes(received), MAX_UNSIZED if step.masked else 0)  # a roll holds outlines
+            self.most_bytes = max(self.most_bytes, _ENVELOPE_BYTES + largest)
 
     def answer(self, plain: Any) -> Parcel:
         try:
-            parcel, self.failure = self._work(_question(plain)), None
+            is_turn = isinstance(plain, dict) and TURN in plain
+            parcel, self.failure = self._take_turn(plain[TURN]) if is_turn else self._work(_question(plain)), None
         except Exception as error:
             # Its text may quote a row, so it goes to this site's log and no further.
             _log.error("%s", error, exc_info=_outcome_of(error) is Outcome.FAILED)
@@ -65,6 +89,7 @@ class Answering:
         return parcel
 
     def _work(self, question: Question) -> Parcel:
+        self._summing = None
         if question.exchange not in self._offered:
             raise RefusalError("the coordinator asked for a step that is not part of this site's job")
         step, data = self._offered[question.exchange]
@@ -73,13 +98,40 @@ class Answering:
         exchange = step.exchange
         message, held = self._arguments(step, question, data[question.data])
         self._keeping.prune(question.needed)
+        label = label_of(exchange, question.data, question.message) if step.masked else ""
+        if self._meter:
+            self._meter.before_reply(exchange, setting_of(exchange).enforced if step.masked else 1)
         outcome = exchange.contribute(self._host, message, question.client, held)
         if isinstance(outcome, Guard):
             return self._receipt(Outcome.WITHDRAWN + exchange.guards.index(outcome))
-        sent = [to_plain(*pair) for pair in zip(exchange.sent_types, outcome.sent, strict=True)]
+        if step.masked:
+            self._summing = step, Contributing(self._identity, self._promises, exchange, label, outcome.sent)
         kept = [to_plain(node.member, value) for node, value in zip(exchange.keeps, outcome.kept, strict=True)]
         version = self._keeping.store(kept) if kept else 0
-        return self._gate.release([RECEIPT, *step.flows], [[int(Outcome.DONE), version], *sent])
+        return self._gate.release(
+            [RECEIPT, *step.clear], [[int(Outcome.DONE), version], *self._clear(exchange, outcome.sent)]
+        )
+
+    def _clear(self, exchange: Exchange, sent: list[Any]) -> list[Any]:
+        """Gives the values of a step's clear flows."""
+        values = dict(zip(exchange.reductions, sent, strict=True))
+        if not self._summing:
+            return [to_plain(node.inputs[0].member, value) for node, value in values.items()]
+        contributing = self._summing[1]
+        outlines = dict(zip((exchange.reductions[at] for at in exchange.masked), contributing.outlines, strict=True))
+        return [
+            packed(outlines[node]) if node in outlines else to_plain(node.inputs[0].member, values[node])
+            for node in in_first_answer(exchange)
+        ] + [packed(contributing.precedent)]
+
+    def _take_turn(self, plain: Any) -> Parcel:
+        if not self._summing:
+            raise LostStateError("this site has restarted in the middle of a secure sum, and sits it out")
+        (step, contributing), receipt = self._summing, [int(Outcome.DONE), 0]
+        answer = contributing.answer(*unpacked(plain, tuple[Roll | None, secure_sum.Question]))
+        if isinstance(answer, Masked):
+            return self._gate.release_masked(step.masked, receipt, as_tensor(answer.vector))
+        return self._gate.release([RECEIPT, PROTOCOL], [receipt, packed(answer)])
 
     def _arguments(self, step: Step, question: Question, data: Any) -> tuple[list[Any], list[Any]]:
         try:
@@ -114,8 +166,10 @@ def _question(plain: Any) -> Question:
 
 
 def _outcome_of(error: Exception) -> Outcome:
-    if isinstance(error, RefusalError | GateError):
+    if isinstance(error, RefusalError | GateError | secure_sum.RefusalError):
         return Outcome.REFUSED
+    if isinstance(error, NotFiniteError):
+        return Outcome.NOT_FINITE
     if isinstance(error, LostStateError):
         return Outcome.LOST_STATE
     return Outcome.BAD_DATA if isinstance(error, InputError) else Outcome.FAILED

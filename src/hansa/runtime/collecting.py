@@ -4,9 +4,13 @@ import logging
 from typing import Any
 
 from hansa.core.exchange import Exchange, Reply
+from hansa.core.graph import Node
 from hansa.core.plain import from_plain
 from hansa.core.steps import Host
 from hansa.errors import ClientError, HansaError, InputError
+from hansa.runtime.flows import in_first_answer
+from hansa.runtime.masked.rings import NOT_FINITE, Outline, united
+from hansa.runtime.masked.roll import Precedent, unpacked
 from hansa.runtime.messages import Natural, Outcome, Token, parsed
 from hansa.wire.codec import MessageError
 from hansa.wire.mailboxes import Answer
@@ -21,13 +25,19 @@ _FAILURES: dict[int, tuple[type[HansaError], str]] = {
 
 
 class Collection:
-    """Holds the totals and one answer at a time. Sites are added in a fixed order, so that sums repeat bit for bit."""
+    """Holds the totals and one answer at a time. Sites are added in a fixed order, so that sums repeat bit for bit.
+
+    In a masked exchange, a site that has answered is only `ready`. What it sent in the clear waits for `count`.
+    """
 
     def __init__(self, exchange: Exchange, host: Host, data: str) -> None:
         self._exchange, self._host, self._data = exchange, host, data
         self.reply = Reply([node.op.zero() for node in exchange.reductions], notes=host.notes)
         self.versions: dict[int, int] = {}
         self.failures: list[HansaError] = []
+        self.ready: dict[int, list[Any]] = {}
+        self.outlines: list[Outline] = [{} for _ in exchange.masked]
+        self.precedents: list[Precedent] = []
 
     def add(self, client: int, answer: Answer | None) -> None:
         if answer is None:
@@ -42,32 +52,55 @@ class Collection:
         if code != Outcome.DONE:
             self._excuse(client, code)
             return
-        self._exchange.accumulate(self._host, self.reply.totals, client, values)
+        self.ready[client] = values
         if self._exchange.keeps:
             self.versions[client] = version
+        if not self._exchange.masked:
+            self.count(client)
+
+    def count(self, client: int) -> None:
+        self._exchange.accumulate(self._host, self.reply.totals, client, self.ready.pop(client))
+        if (version := self.versions.get(client)) is not None:
             self.reply.kept[client] = [str(Token(version, position)) for position in range(len(self._exchange.keeps))]
 
     def _checked(self, client: int, plain: Any) -> tuple[int, int, list[Any]]:
         if not (isinstance(plain, list) and plain):
             raise InputError("the message has the wrong structure")
         (code, version), sent = parsed(plain[0], tuple[Natural, Natural]), plain[1:]
-        if not (code <= Outcome.REFUSED or 0 <= code - Outcome.WITHDRAWN < len(self._exchange.guards)):
+        if not (code <= Outcome.NOT_FINITE or 0 <= code - Outcome.WITHDRAWN < len(self._exchange.guards)):
             raise InputError("its code is unknown")
         if code != Outcome.DONE:
             return code, version, []
-        if len(sent) != len(self._exchange.reductions):
+        nodes = in_first_answer(self._exchange)
+        if len(sent) != len(nodes) + bool(self._exchange.masked):
             raise InputError("it has the wrong number of values")
-        values = list(map(from_plain, self._exchange.sent_types, sent))
-        for node, total, value in zip(self._exchange.reductions, self.reply.totals, values, strict=True):
-            node.op.check(total, value)
+        given = dict(zip(nodes, sent, strict=False))
+        pairs = zip(self._exchange.reductions, self.reply.totals, strict=True)
+        values = [None if node.op.is_masked else _clear_value(node, total, given[node]) for node, total in pairs]
+        if self._exchange.masked:
+            self._note_offer(given, unpacked(sent[-1], Precedent | None))
         return code, version, values
+
+    def _note_offer(self, given: dict[Node, Any], precedent: Precedent | None) -> None:
+        nodes = (self._exchange.reductions[position] for position in self._exchange.masked)
+        self.outlines = united(self.outlines, [unpacked(given[n], Outline) if n in given else {} for n in nodes])
+        if precedent:
+            self.precedents.append(precedent)
 
     def _excuse(self, client: int, code: int) -> None:
         if code in _FAILURES:
             kind, reason = _FAILURES[code]
             self.failures.append(kind(f"site {self._host.name(client)} {reason}"))
+        elif code == Outcome.NOT_FINITE:
+            reason = NOT_FINITE
         elif code == Outcome.NO_DATA:
             reason = f"no {self._data} data"
         else:
             reason = self._exchange.guards[code - Outcome.WITHDRAWN].reason
         self.reply.absent[client] = reason
+
+
+def _clear_value(node: Node, total: Any, plain: Any) -> Any:
+    value = from_plain(node.inputs[0].member, plain)
+    node.op.check(total, value)
+    return value

@@ -22,13 +22,18 @@ from hansa.core.steps import Host
 from hansa.errors import HansaError, InputError, require_between, require_count
 from hansa.files import PathLike
 from hansa.manifest import Manifest
+from hansa.protocols.secure_sum import SumFailedError
 from hansa.runtime.collecting import Collection
-from hansa.runtime.flows import RECEIPT, most_bytes
+from hansa.runtime.flows import most_in_first_answer
+from hansa.runtime.masked.opening import Opening
+from hansa.runtime.masked.rings import MOST_SITES
+from hansa.runtime.masked.roll import abandon, label_of, setting_of
 from hansa.runtime.messages import MANIFEST, RESULT, TRAIN, VALIDATION, Needed, Question, Token
 from hansa.wire.hub import Hub
 from hansa.wire.identity import Identity
 
 _log = logging.getLogger("hansa")
+_ATTEMPTS = 3  # at a secure sum, before its round is skipped
 
 
 @dataclass
@@ -141,8 +146,34 @@ class Coordinator(Remote):
             raise InputError("the sites answer only under a manifest; pass one to the Coordinator")
         plain = [to_plain(node.member, value) for node, value in zip(exchange.message, message, strict=True)]
         questions = {self.name(client): self._question(exchange, plain, client, held) for client in clients}
-        quorum = min(self.quorum or len(clients), len(clients))
-        answers = self._hub.ask(questions, RECEIPT.most_bytes + most_bytes(exchange.sent_types), quorum, self.deadline)
+        if not exchange.masked:
+            return self._collect(exchange, questions, clients, least=1).reply
+        return self._run_masked(exchange, questions, clients, label_of(exchange, self._data, plain))
+
+    def _run_masked(
+        self, exchange: Exchange, questions: Mapping[str, Any], clients: Sequence[int], label: str
+    ) -> Reply:
+        """Each attempt starts from the work, as a site that has restarted has lost its values."""
+        if len(self.sites) > MOST_SITES:
+            raise InputError(f"a secure sum takes up to {MOST_SITES:,} real sites, not {len(self.sites):,}")
+        least = setting_of(exchange).least_among(len(self.sites))
+        opening = Opening(self._hub, self._identity, self.sites, self.deadline, exchange, label)
+        for _ in range(_ATTEMPTS):
+            collection = self._collect(exchange, questions, clients, least)
+            ready = collection.ready.keys() - collection.reply.absent.keys()
+            if len(ready) < least:
+                return abandon(collection.reply, clients)
+            try:
+                return opening.run(collection, max(least, min(self.quorum or len(ready), len(ready))))
+            except SumFailedError as error:
+                _log.warning("%s", failure := str(error))
+        return abandon(collection.reply, clients, failure)
+
+    def _collect(
+        self, exchange: Exchange, questions: Mapping[str, Any], clients: Sequence[int], least: int
+    ) -> Collection:
+        quorum = min(max(self.quorum or len(clients), least), len(clients))
+        answers = self._hub.ask(questions, most_in_first_answer(exchange), quorum, self.deadline)
         collection = Collection(exchange, Host(names=self.sites), self._data)
         for client in clients:
             collection.add(client, answers.get(self.name(client)))
@@ -150,8 +181,8 @@ class Coordinator(Remote):
         if len(clients) - len(collection.failures) < quorum:
             raise collection.failures[0]
         if len(answers) - len(collection.failures) < quorum:
-            collection.reply.absent = dict.fromkeys(clients, "short of the quorum") | collection.reply.absent
-        return collection.reply
+            abandon(collection.reply, clients)
+        return collection
 
     def _question(
         self, exchange: Exchange, message: list[Any], client: int, held: Sequence[PerClient | None]

@@ -10,22 +10,46 @@ from hansa.core.computation import Computation
 from hansa.core.exchange import Exchange
 from hansa.core.graph import Node
 from hansa.core.plain import require_plain
+from hansa.core.secrecy import TWO_SITES
 from hansa.core.types import StructType, Type
-from hansa.manifest import Flow
+from hansa.manifest import IN_TRANSIT, Flow
+from hansa.runtime.masked.rings import most_masked_bytes
+from hansa.runtime.masked.roll import PROTOCOL_BYTES, setting_of
 from hansa.wire.codec import Parcel
 from hansa.wire.limits import MAX_UNSIZED
 
 RECEIPT = Flow("every step", "a code for how the step went, and the number of any state kept", "two integers", 64)
+PROTOCOL = Flow(
+    "every secure sum",
+    "the messages that set up the masks and remove them from the total",
+    "signed public keys, sealed shares, a signature on the list of survivors, and one share for each neighbour",
+    PROTOCOL_BYTES,
+)
+PRECEDENT = Flow(
+    "every secure sum",
+    "the terms of any earlier sum of the same values",
+    "sites, quorum, names and shapes, as the coordinator gave them",
+    MAX_UNSIZED,
+)
+_UNPROTECTED = f"NOT protected by a secure sum: {IN_TRANSIT}"
 
 
 @dataclass(frozen=True)
 class Step:
-    """An exchange as a site offers it. `data` is the node that stands for the site's own data."""
+    """An exchange as a site offers it. `data` is the node that stands for the site's own data.
+
+    The `clear` flows are those of the answer to its question. The `masked` ones follow, in a secure sum.
+    """
 
     name: str
     exchange: Exchange
     data: Node | None
-    flows: tuple[Flow, ...]
+    clear: tuple[Flow, ...]
+    masked: tuple[Flow, ...]
+
+    @property
+    def flows(self) -> tuple[Flow, ...]:
+        return self.clear + self.masked + (PROTOCOL,) * bool(self.masked)
 
 
 def steps_of(computations: Mapping[str, Computation], at_most: bool = False) -> Iterator[Step]:
@@ -37,7 +61,14 @@ def steps_of(computations: Mapping[str, Computation], at_most: bool = False) -> 
             name = f"{purpose}, step {number} of {len(exchanges)}" if len(exchanges) > 1 else purpose
             for node in (*exchange.message, *exchange.keeps):
                 require_plain(node.member)
-            yield Step(name, exchange, data, tuple(_flow(name, node, at_most) for node in exchange.reductions))
+            clear = [_clear_flow(name, node, at_most) for node in in_first_answer(exchange)]
+            masked = [_masked_flow(name, exchange, position, at_most) for position in exchange.masked]
+            yield Step(name, exchange, data, (*clear, *[PRECEDENT] * bool(masked)), tuple(masked))
+
+
+def in_first_answer(exchange: Exchange) -> list[Node]:
+    """Lists the reductions for which a site sends the value, or else the outline, as soon as it has worked."""
+    return [node for node in exchange.reductions if not (node.op.is_masked and types.is_fixed(node.op.type))]
 
 
 def flows_of(computations: Mapping[str, Computation], *, at_most: bool = False) -> tuple[Flow, ...]:
@@ -45,7 +76,14 @@ def flows_of(computations: Mapping[str, Computation], *, at_most: bool = False) 
 
     With `at_most`, the computations are the largest that will be run, and the flows cover smaller ones too.
     """
-    return RECEIPT, *(flow for step in steps_of(computations, at_most) for flow in step.flows)
+    flows = [flow for step in steps_of(computations, at_most) for flow in step.flows]
+    common = [flow for flow in (PROTOCOL, PRECEDENT) if flow in flows]
+    return RECEIPT, *common, *(flow for flow in flows if flow not in common)
+
+
+def most_in_first_answer(exchange: Exchange) -> int:
+    clear = most_bytes(node.inputs[0].member for node in in_first_answer(exchange))
+    return RECEIPT.most_bytes + clear + PRECEDENT.most_bytes * bool(exchange.masked)
 
 
 def most_bytes(members: Iterable[Type]) -> int:
@@ -61,7 +99,18 @@ def _most_bytes(type_: Type) -> int:
     return MAX_UNSIZED + (Parcel(hollow).size if hollow else 0)
 
 
-def _flow(step: str, reduction: Node, at_most: bool) -> Flow:
+def _clear_flow(step: str, reduction: Node, at_most: bool) -> Flow:
     reducer, sent = reduction.op, reduction.inputs[0].member
     require_plain(sent)
-    return Flow(step, f"{reducer.about or 'a value'}, {reducer.fate}", str(sent), _most_bytes(sent), at_most)
+    about, protection = reducer.about or "a value", _UNPROTECTED if reducer.secure else IN_TRANSIT
+    if reducer.is_masked:
+        name, content = f"only the names and shapes in {about}", "names and shapes"
+        return Flow(step, name, content, MAX_UNSIZED, at_most, protection=protection)
+    return Flow(step, f"{about}, {reducer.fate}", str(sent), _most_bytes(sent), at_most, protection=protection)
+
+
+def _masked_flow(step: str, exchange: Exchange, position: int, at_most: bool) -> Flow:
+    reducer, quorum = exchange.reductions[position].op, setting_of(exchange).enforced
+    name = f"{reducer.about or 'a value'}, to be added up in a secure sum"
+    protection = f"masked, and opened only in a sum over {quorum} or more sites" + f"; {TWO_SITES}" * (quorum == 2)
+    return Flow(step, name, str(reducer.type), most_masked_bytes(reducer), at_most, protection=protection, masked=True)

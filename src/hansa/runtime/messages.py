@@ -10,6 +10,7 @@ from hansa.errors import InputError
 
 MANIFEST, RESULT = "manifest", "result"  # the announcements of every run
 TRAIN, VALIDATION = "train", "validation"  # the usual names of a site's data
+TURN = "turn"  # the one key of a question of the secure sum protocol
 
 Natural = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
@@ -58,6 +59,7 @@ class Outcome(enum.IntEnum):
     NO_DATA = 3
     LOST_STATE = 4
     REFUSED = 5
+    NOT_FINITE = 6
     WITHDRAWN = 100
 
 

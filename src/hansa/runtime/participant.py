@@ -14,8 +14,10 @@ import torch
 from hansa.core.computation import Computation
 from hansa.errors import InputError, StoppedError
 from hansa.manifest import Manifest
+from hansa.privacy.metering import Meter
 from hansa.runtime.answering import Answering, RefusalError
 from hansa.runtime.keeping import Keeping
+from hansa.runtime.masked.promises import Promises
 from hansa.runtime.messages import MANIFEST, RESULT
 from hansa.wire.codec import Parcel
 from hansa.wire.connection import GoneError, printable
@@ -93,14 +95,21 @@ class Participant:
 
 @contextmanager
 def participating(
-    url: str, identity: Identity, out: Path, manifest: Manifest, device: torch.device, patience: float | None
+    url: str,
+    identity: Identity,
+    out: Path,
+    manifest: Manifest,
+    device: torch.device,
+    patience: float | None,
+    meter: Meter | None,
 ) -> Iterator[Participant]:
     with ExitStack() as stack:
         link = Link(url, context := identity.client_context(), patience)
         stack.enter_context(_claimed(out))
         stack.callback(link.leave)
         heartbeat = stack.enter_context(closing(Heartbeat(Link(url, context, patience=0))))
-        answering = Answering(identity.name, Gate(manifest, out / "sent.jsonl"), Keeping(out / "kept"), device)
+        gate = Gate(manifest, out / "sent.jsonl")
+        answering = Answering(identity, gate, Keeping(out / "kept"), Promises(out / "promises"), meter, device)
         yield Participant(link, heartbeat, answering, manifest)
 
 

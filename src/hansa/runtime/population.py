@@ -58,6 +58,9 @@ class Population:
         groups = (self._group(host, chunk, request.held) for chunk in self._chunks(exchange, host, request.clients))
         return exchange.serve(host, request.message, groups)
 
+    def held_by(self, host: Host, client: int, held: Sequence[PerClient | None]) -> list[Any]:
+        return [values[0] for values in self._group(host, [client], held)[1]]
+
     def _chunks(self, exchange: Exchange, host: Host, clients: Sequence[int]) -> Iterator[Sequence[int]]:
         size = self.chunk or self._chunk_size(exchange, host, clients)
         return (clients[start : start + size] for start in range(0, len(clients), size))

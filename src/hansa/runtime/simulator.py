@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -18,6 +18,8 @@ from hansa.core.cohort import Cohort, PerClient, Runtime
 from hansa.core.exchange import Exchange, Reply
 from hansa.core.steps import Host
 from hansa.errors import InputError, require_between, require_count
+from hansa.runtime.masked.roll import setting_of
+from hansa.runtime.masked.simulating import Rehearsal, as_if_masked
 from hansa.runtime.population import Population, Request
 from hansa.runtime.workers import Workers, can_fork
 
@@ -32,7 +34,8 @@ class Simulator(Runtime):
 
     `clients` is a sequence with one item a client, or a dict by name. `cohort` of them are drawn each round, and the
     share `dropout` of those fail. `workers` is a number of processes; by default there is one a core when the work is
-    large enough. `chunk` is how many clients train together.
+    large enough. `chunk` is how many clients train together. With `protocols`, secure sums run the real protocol in
+    memory, and not just its arithmetic.
     """
 
     def __init__(
@@ -45,6 +48,7 @@ class Simulator(Runtime):
         workers: int | None = None,
         dropout: float = 0.0,
         chunk: int | None = None,
+        protocols: bool = False,
     ) -> None:
         for name, count in {"cohort": cohort, "workers": workers, "chunk": chunk}.items():
             require_count(name, 1 if count is None else count, least=0 if name == "workers" else 1)
@@ -55,7 +59,7 @@ class Simulator(Runtime):
         if cohort and cohort > len(clients):
             raise InputError(f"a cohort of {cohort} cannot be drawn from {len(clients)} clients")
         self.cohort, self.engine, self.workers, self.dropout = cohort or len(clients), engine, workers, dropout
-        self.device = _usable(device)
+        self.device, self.protocols = _usable(device), protocols
         self._depth = self._threads = 0
         self._hosts: dict[Exchange, Host] = {}
         self._pools: dict[Exchange, Workers] = {}
@@ -81,10 +85,35 @@ class Simulator(Runtime):
     def run(
         self, exchange: Exchange, message: Sequence[Any], clients: Sequence[int], held: Sequence[PerClient | None]
     ) -> Reply:
+        return self._run(exchange, Request(message, clients, held), failing=())
+
+    def _run(self, exchange: Exchange, request: Request, failing: Collection[int]) -> Reply:
+        """The clients that are `failing` are left out of the reply."""
+        present = replace(request, clients=[client for client in request.clients if client not in failing])
+        if not present.clients:
+            return Reply([])
+        if not (exchange.secure or (exchange.masked and self.protocols)):
+            return self._run_plain(exchange, present)
+        least = setting_of(exchange).least_among(max(self.cohort, len(request.clients)))
+        if self.protocols:
+            return self._rehearsed(exchange, request).finish(least, failing, protocol=True)
+        reply = as_if_masked(exchange, self._run_plain(exchange, present), present.clients, least)
+        return reply or self._rehearsed(exchange, present).finish(least, (), protocol=False)
+
+    def _rehearsed(self, exchange: Exchange, request: Request) -> Rehearsal:
+        self._restore_threads()
+        rehearsal = Rehearsal(exchange, self._hosts.setdefault(exchange, self._new_host()))
+        for client in request.clients:
+            held = self._population.held_by(rehearsal.host, client, request.held)
+            rehearsal.add(client, exchange.contribute(rehearsal.host, request.message, client, held))
+        return rehearsal
+
+    def _run_plain(self, exchange: Exchange, request: Request) -> Reply:
+        message, clients, held = request.message, request.clients, request.held
         self._restore_threads()
         if len(shares := self._shares(exchange, clients)) == 1:
             host = self._hosts.setdefault(exchange, self._new_host())
-            return self._population.serve(exchange, host, Request(message, clients, held))
+            return self._population.serve(exchange, host, request)
         if exchange.footprint < _SMALL_BYTES:
             # After each of the server's steps, idle OpenMP threads would spin for milliseconds on the workers' cores.
             self._threads = torch.get_num_threads()
@@ -158,8 +187,7 @@ class _Sample(Cohort):
     def run(
         self, exchange: Exchange, message: Sequence[Any], clients: Sequence[int], held: Sequence[PerClient | None]
     ) -> Reply:
-        present = [client for client in clients if client not in self.failing]
-        reply = self.simulator.run(exchange, message, present, held) if present else Reply([])
+        reply = self.simulator._run(exchange, Request(message, clients, held), self.failing)
         reply.absent |= dict.fromkeys(self.failing.intersection(clients), "dropped out")
         return reply
 

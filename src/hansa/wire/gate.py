@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from torch import Tensor
 
 from hansa.errors import InputError
 from hansa.manifest import Flow, Manifest
@@ -32,11 +33,22 @@ class Gate:
         self.require_listed(flows)
         entries = []
         for flow, value in zip(flows, values, strict=True):
+            if flow.masked:
+                raise self._blocked(flow, "it may leave only under masks")
             if (size := Parcel(value).size) > flow.most_bytes:
                 raise self._blocked(flow, f"it has {size:,} bytes, and the manifest allows {flow.most_bytes:,}")
             entries.append({"step": flow.step, "name": flow.name, "bytes": size})
         parcel = Parcel(list(values))
         self._write(sent=entries, bytes=parcel.size)
+        return parcel
+
+    def release_masked(self, flows: Sequence[Flow], receipt: Any, vector: Tensor) -> Parcel:
+        """Makes a message of the one vector in which a secure sum carries several flows."""
+        self.require_listed(flows)
+        if vector.nbytes > (allowed := sum(flow.most_bytes for flow in flows)):
+            raise self._blocked(flows[0], f"the sum has {vector.nbytes:,} bytes, and the manifest allows {allowed:,}")
+        parcel = Parcel([receipt, vector])
+        self._write(masked=[{"step": flow.step, "name": flow.name} for flow in flows], bytes=parcel.size)
         return parcel
 
     def _blocked(self, flow: Flow, reason: str) -> GateError:

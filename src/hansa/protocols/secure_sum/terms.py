@@ -10,7 +10,7 @@ import msgspec
 
 from hansa.crypto.ring import Segment
 from hansa.errors import InputError, require_between, require_count
-from hansa.protocols.secure_sum.graph import degree_and_threshold
+from hansa.protocols.secure_sum.graph import SMALL_COHORT, degree_and_threshold
 
 PROTOCOL = "hansa secure sum 1"
 
@@ -33,6 +33,13 @@ class Security:
         if self.quorum is not None:
             require_count("quorum", self.quorum, least=2)
 
+    def usual_quorum(self, sites: int) -> int:
+        """Gives the least that is safe for a small cohort. A large one buys its sparse graph with a higher quorum."""
+        return self._safe_quorum(sites) if sites <= SMALL_COHORT else sites - _share_of(sites, self.dropping)
+
+    def _safe_quorum(self, sites: int) -> int:
+        return (sites + _share_of(sites, self.corrupt)) // 2 + 1
+
     def terms(self, label: str, sites: Iterable[str], segments: Sequence[Segment]) -> "Terms":
         """Derives the graph for a cohort. A small one is complete, and its threshold is the quorum.
 
@@ -43,7 +50,7 @@ class Security:
         quorum = self.quorum or size - _share_of(size, self.dropping)
         if size < max(quorum, 2):
             raise InputError(f"a secure sum needs at least {max(quorum, 2)} sites, and there are {size}")
-        if quorum < (least := (size + corrupt) // 2 + 1):
+        if quorum < (least := self._safe_quorum(size)):
             raise InputError(
                 f"a secure sum of {size} sites needs a quorum of at least {least}, not {quorum}; with fewer, "
                 "a coordinator could tell two groups different stories and unmask one site"

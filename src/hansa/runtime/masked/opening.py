@@ -1,0 +1,95 @@
+"""The coordinator's part in a masked exchange, once the sites have worked."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from hansa.core.exchange import Exchange, Reply
+from hansa.errors import InputError
+from hansa.protocols.secure_sum import Answer, Question, SumFailedError, Terms, collect_sum
+from hansa.protocols.secure_sum.messages import Advertise, Mask, Masked
+from hansa.runtime.collecting import Collection
+from hansa.runtime.masked.roll import (
+    PROTOCOL_BYTES,
+    REAL,
+    Precedent,
+    Roll,
+    abandon,
+    as_bytes,
+    packed,
+    quorum_for,
+    settle,
+    unpacked,
+)
+from hansa.runtime.messages import TURN, Outcome
+from hansa.wire.codec import MessageError
+from hansa.wire.hub import Hub
+from hansa.wire.identity import Identity
+from hansa.wire.mailboxes import Answer as Upload
+
+_log = logging.getLogger("hansa")
+_BOUND = "these values were summed before, and may be summed again only over the same sites"
+
+
+@dataclass(frozen=True)
+class Opening:
+    hub: Hub
+    identity: Identity
+    sites: Sequence[str]
+    deadline: float | None
+    exchange: Exchange
+    label: str
+
+    def run(self, collection: Collection, least: int) -> Reply:
+        """Makes one attempt among the sites that are ready. A SumFailedError says that another may succeed."""
+        ready, reply = {self.sites[client]: client for client in collection.ready}, collection.reply
+        fresh = Precedent(Roll(tuple(ready), quorum_for(len(ready), least), collection.outlines))
+        plan = _most_binding(collection.precedents) or fresh
+        invited = [site for site in plan.survivors or plan.roll.sites if site in ready]
+        if len(invited) < max(plan.roll.quorum, len(plan.survivors or ())):
+            return abandon(reply, list(ready.values()), _BOUND)
+        try:
+            rings, terms = plan.roll.derive(self.exchange, self.label)
+        except InputError as error:
+            if plan is fresh:
+                raise
+            raise SumFailedError(f"a site recalls terms that are not valid: {error}", {}, None) from None
+        total = collect_sum(self.identity, terms, partial(self._ask, plan.roll, terms), invited)
+        settle(reply, self.exchange, rings, total.values, len(total.survivors))
+        for site, client in ready.items():
+            if site in total.survivors:
+                collection.count(client)
+            else:
+                reply.absent[client] = "dropped out of the secure sum" if site in invited else _BOUND
+        reply.notes["secure_sum"] = REAL
+        if "clipped" in reply.notes:
+            _log.warning("%s", reply.notes["clipped"])
+        return reply
+
+    def _ask(self, roll: Roll, terms: Terms, questions: Mapping[str, Question]) -> Iterator[tuple[str, Answer]]:
+        turns = {
+            site: {TURN: packed((roll if isinstance(question, Advertise) else None, question))}
+            for site, question in questions.items()
+        }
+        most_bytes = PROTOCOL_BYTES + sum(segment.nbytes for segment in terms.segments)
+        # With no quorum here, a site that has gone is not waited for: it would come back without its secrets.
+        for site, upload in self.hub.ask(turns, most_bytes, 0, self.deadline).items():
+            try:
+                yield site, _answer_in(upload, questions[site])
+            except (MessageError, InputError) as error:
+                _log.warning("site %s is out of this secure sum: %s", site, error)
+
+
+def _most_binding(precedents: list[Precedent]) -> Precedent | None:
+    """Prefers one whose survivors were signed, and then the one that most sites recall."""
+    return max(precedents, key=lambda each: (each.survivors is not None, precedents.count(each)), default=None)
+
+
+def _answer_in(upload: Upload, question: Question) -> Answer:
+    match upload.read():
+        case [[int(Outcome.DONE), _], body]:
+            return Masked(as_bytes(body)) if isinstance(question, Mask) else unpacked(body, Answer)
+        case [[int(Outcome.LOST_STATE), _]]:
+            raise InputError("it has restarted")
+    raise InputError("it declined or failed, and the reason is in its own log")
