@@ -13,6 +13,7 @@ from hansa.learning.history import Record
 from hansa.learning.run import Run
 from hansa.local.training import LocalTraining
 from hansa.manifest import Manifest
+from hansa.privacy import Ledger, Privacy
 from hansa.runtime.coordinator import Coordinator
 from hansa.runtime.simulator import Simulator
 from hansa.site import Joined, Site
@@ -20,5 +21,6 @@ from hansa.wire.identity import Identity, provision
 
 __all__ = ["Evaluation", "Job", "LocalTraining", "Record", "Run", "ServerOptimizer", "Simulator", "partition", "stage"]
 __all__ += ["Coordinator", "Identity", "Joined", "Manifest", "Site", "provision"]
+__all__ += ["Ledger", "Privacy"]
 __all__ += language.__all__
 __all__ += errors.__all__

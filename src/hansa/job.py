@@ -1,5 +1,6 @@
 """A job: a model and how to train it, with nothing about where."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import KW_ONLY, asdict, dataclass, replace
@@ -16,6 +17,8 @@ from hansa.core.computation import Computation
 from hansa.core.operators import broadcast
 from hansa.core.plain import to_plain
 from hansa.core.process import MeasuredProcess
+from hansa.core.secrecy import Secure
+from hansa.core.securing import secured_process
 from hansa.core.types import as_type
 from hansa.core.value import Value
 from hansa.errors import InputError, require_count
@@ -26,9 +29,12 @@ from hansa.learning.evaluation import Evaluation, Evaluator
 from hansa.learning.finalizers import Finalizer, subtract
 from hansa.learning.folder import RunFolder
 from hansa.learning.history import Criterion, Record
+from hansa.learning.mechanisms import Mechanism, mechanism_for
+from hansa.learning.private_round import PrivateAlgorithm
 from hansa.learning.round import Algorithm
 from hansa.learning.run import Progress, Run
 from hansa.learning.settings import describe_job
+from hansa.learning.spending import Spending
 from hansa.learning.warm_start import Source, other_frozen, slots_of, warmed
 from hansa.learning.work import local_steps
 from hansa.local.evaluation import outputs_for, reading_for
@@ -37,6 +43,8 @@ from hansa.local.training import LocalTraining
 from hansa.manifest import Manifest, hash_sources
 from hansa.metrics import Task, resolve
 from hansa.metrics.sets import Choice
+from hansa.privacy import Ledger, Privacy
+from hansa.privacy.accounting import Release
 from hansa.runs.releases import ReleaseManager
 from hansa.runtime.flows import flows_of
 from hansa.stop import Patience
@@ -50,7 +58,8 @@ class Job:
 
     `model` is called once, under `seed`. `train` is a `LocalTraining`, or a function `train(model, data)` that changes
     the model in place and may return a dict of metrics. A round is `distribute`, `work`, `aggregate` and `finalize`.
-    `personal` names the parameters and buffers that stay at each client.
+    `personal` names the parameters and buffers that stay at each client. Under a `privacy` budget, clients send
+    nothing but their update, and `secure` lets them share out its noise.
     """
 
     model: Callable[[], nn.Module] | nn.Module
@@ -65,7 +74,8 @@ class Job:
     personal: Selection = ()
     work: ClientWork | None = None
     distribute: Callable[[Value], Value] | None = None
-    secure: bool = False
+    privacy: Privacy | None = None
+    secure: bool | Secure = False
 
     def __post_init__(self) -> None:
         require_count("seed", self.seed, least=0)
@@ -81,6 +91,10 @@ class Job:
             raise InputError(
                 "`finalize` is a function of (weights, update); wrap an optimizer in hansa.ServerOptimizer"
             )
+        if not isinstance(self.privacy, Privacy | None):
+            raise InputError(f"`privacy` must be a hansa.Privacy, not {self.privacy!r}")
+        if self.privacy and self.work:
+            raise InputError("a `work` function can send what no noise covers, so it cannot be used with `privacy`")
         _ = self.process, self._evaluator  # so that a mistake is raised here, before any data moves
 
     @cached_property
@@ -88,21 +102,41 @@ class Job:
         return Network(self.model, self.seed, self.personal)
 
     @cached_property
+    def _mechanism(self) -> Mechanism | None:
+        if not self.privacy:
+            return None
+        return mechanism_for(self.privacy, self._network, self.train, self.aggregate, bool(self.secure))
+
+    @cached_property
     def process(self) -> MeasuredProcess:
         """One round, as `next(state, data)`."""
+        if mechanism := self._mechanism:
+            noisy = aggregators.chain(mechanism.aggregator(self.aggregate))
+            algorithm = PrivateAlgorithm(mechanism, self.distribute or broadcast, noisy, self.finalize or subtract)
+            return algorithm.process(self.seed, self.secure)
         aggregate = aggregators.chain(self.aggregate or aggregators.mean())
         parts = self.distribute or broadcast, self.work or local_steps, aggregate, self.finalize or subtract
-        return Algorithm(self._network, self.train, *parts, self.weighted).process(self.seed)
+        process = Algorithm(self._network, self.train, *parts, self.weighted).process(self.seed)
+        return secured_process(process, self.secure)
 
     @cached_property
     def _evaluator(self) -> Evaluator:
         chosen = resolve(self.metrics) if self.metrics else None
-        return Evaluator(self._network, self.train, chosen, self.task, seed=self.seed)
+        return Evaluator(self._network, self.train, chosen, self.task, seed=self.seed, secure=self.secure)
 
     @property
     def computations(self) -> dict[str, Computation]:
         """All that a coordinator can ask of a site, by purpose."""
-        return {"training": self.process.next} | self._evaluator.computations
+        if self.privacy and not (self.privacy.rounds and (self.privacy.clients or self.privacy.unit == "record")):
+            raise InputError("real sites derive the noise from the job, so its budget needs `rounds` and `clients`")
+        return {"training": self.process.next} | ({} if self.privacy else self._evaluator.computations)
+
+    @property
+    def releases(self) -> Counter[Release]:
+        """All that the job's budget pays for, if every round is run once."""
+        if not (mechanism := self._mechanism):
+            return Counter()
+        return Counter(mechanism.privacy.earlier) + mechanism.planned(mechanism.multiplier, mechanism.rounds)
 
     def manifest(self, sources: Iterable[str | Path] = ()) -> Manifest:
         """Lists all that can leave a site. Functions count by name only, unless their files are among `sources`."""
@@ -125,6 +159,7 @@ class Job:
         checkpoint_every: int | None = None,
         start: Source | None = None,
         extra: dict[str, Any] | None = None,
+        ledgers: Mapping[str, Ledger] | None = None,
     ) -> Run:
         """Trains until `rounds` rounds are done, or `stop(history)` is true.
 
@@ -132,7 +167,7 @@ class Job:
         the model is scored on the `validate` sites, and the job's `metrics` on the round's cohort. `best` is the score
         that picks `run.best_model`. `keep` says which of the best and the last is `run.model`. `start` is a model, run
         or folder to begin from. `extra` is a dict of the caller's that is stored with each checkpoint, and refilled on
-        resuming.
+        resuming. `ledgers` are charged for what the simulated sites of those names release under a budget.
         """
         require_count("rounds", rounds, least=0)
         require_count("validate_every", validate_every)
@@ -142,13 +177,19 @@ class Job:
         if isinstance(stop, Patience) and validate is None:
             raise InputError("`Patience` watches validation scores; pass the sites to score as `validate`")
         names = self._names(_runtime("sites", sites))
+        job = self._budgeted(sites, rounds)
+        if ledgers and not self.privacy:
+            raise InputError("a job without `privacy` has no bound to enter in `ledgers`; give it a budget")
+        if self.privacy and (validate is not None or best or keep == "best"):
+            raise InputError("scores are not covered by the budget, so they cannot `validate` or choose a model")
         if names and validate and self._names(_runtime("validate", validate)) != names:
             raise InputError("with personal layers, `validate` must have the same sites as training, in the same order")
         scoring = {"validate": validate is not None, "validate_every": int(validate_every), "best": best, "keep": keep}
-        settings = {"job": describe_job(self, self._network), "sites": sites.settings, "scoring": scoring}
+        settings = {"job": describe_job(job, self._network), "sites": sites.settings, "scoring": scoring}
         folder, extra = None if out is None else RunFolder(out), {} if extra is None else extra
+        spending = Spending(job._mechanism, sites, out, ledgers or {}) if job._mechanism else None
         driver = Driver(
-            process=self.process,
+            process=job.process,
             evaluator=self._evaluator,
             seed=self.seed,
             sites=sites,
@@ -158,8 +199,9 @@ class Job:
             stop=stop,
             listeners=[*map(_as_listener, trackers), *filter(None, [on_round])],
             folder=folder,
-            checkpoint_every=checkpoint_every,
+            checkpoint_every=checkpoint_every or (1 if spending else None),  # a lost round is paid for twice
             extra=extra,
+            spending=spending,
         )
         with ExitStack() as stack:
             stack.enter_context(self._declared(sites))
@@ -169,7 +211,8 @@ class Job:
                 stack.enter_context(folder.claimed(settings))
             # The first state gets no name here, which would keep a copy of the model alive.
             progress, history = driver.run(self._resumed(folder, rounds) or self._begun(start, settings, extra), rounds)
-            run = Run(history, progress.round < rounds, keep, progress, self._network, settings, names)
+            spent = spending.meter.spent if spending else None
+            run = Run(history, progress.round < rounds, keep, progress, self._network, settings, names, spent)
             if folder:
                 folder.finish(run)
             if isinstance(sites, Remote):
@@ -179,6 +222,18 @@ class Job:
     def _names(self, sites: Runtime) -> dict[str, int]:
         """Gives each site's position, if personal layers make that matter."""
         return {sites.name(client): client for client in sites.members} if self._network.personal else {}
+
+    def _budgeted(self, sites: Runtime, rounds: int) -> "Job":
+        """A simulation fills in what the budget leaves open."""
+        if not self.privacy:
+            return self
+        if rounds > (self.privacy.rounds or rounds):
+            raise InputError(f"the budget is spread over {self.privacy.rounds} rounds, so it cannot pay for {rounds}")
+        if isinstance(sites, Remote):
+            return self
+        clients = self.privacy.clients or sites.settings.get("cohort", len(sites.members))
+        filled = replace(self.privacy, rounds=self.privacy.rounds or max(rounds, 1), clients=clients)
+        return self if filled == self.privacy else replace(self, privacy=filled)
 
     def _declared(self, sites: Runtime) -> Runtime:
         if isinstance(sites, Remote):
@@ -213,6 +268,8 @@ class Job:
             raise InputError(f"`evaluate` takes a torch.nn.Module or a run, not a {type(model).__name__}")
         if (is_remote := isinstance(_runtime("sites", sites), Remote)) and fine_tune:
             raise InputError("`fine_tune` is not part of the job, so real sites would refuse it; use it in simulation")
+        if is_remote and self.privacy:
+            raise InputError("scores are not covered by the budget, so real sites keep them; each has its own")
         evaluator = replace(self._evaluator, fine_tune=fine_tune) if fine_tune else self._evaluator
         if isinstance(model, Run) and model._network is self._network:
             slots = model._slots_for(self._names(sites))

@@ -59,7 +59,7 @@ def test_blank_labels_and_unknown_classes_are_left_out_aloud(sites, table):
     test = table(rows(["YES", "", "Maybe", "no"], 1), "test")
     kept, (blank, unknown) = preparation.labelled(test)
     torch.testing.assert_close(preparation.labels(kept), torch.tensor([1, 0]))
-    assert blank.endswith("test.csv: 1 of 4 rows are left out, as 'y' is blank")
+    assert blank.endswith("test.csv: 1 of 4 rows are left out, as 'y' is blank or NA")
     assert unknown.endswith("is not a class of the model ('Maybe')")
     with pytest.raises(InputError, match=r"test\.csv, line 3: 'y' is blank or no class"):
         preparation.labels(test)

@@ -18,8 +18,9 @@ from hansa.aggregate.order import Aggregator, Role
 from hansa.aggregate.private_quantile import MEDIAN, PrivateBound, PrivateQuantile, require_private_bound, vote
 from hansa.aggregate.rotation import dft, hadamard
 from hansa.core import operators, secure, types
+from hansa.core.graph import current
 from hansa.core.operators import FLOAT, INTEGER
-from hansa.core.state import measure, state
+from hansa.core.state import measure, state, within
 from hansa.core.types import SERVER, TensorType
 from hansa.core.value import Value, value
 from hansa.errors import InputError
@@ -116,39 +117,61 @@ def skellam(
 ) -> Value:
     """Is `gaussian` without trust in the server: the Skellam mechanism (Agarwal et al., 2021).
 
-    A client rotates, clips and rounds its update, adds integer noise, and joins a secure sum of `bits` bits, in which an
+    A client rotates, clips and rounds its update, adds integer noise, and joins a secure sum of `bits` bits, where an
     entry wraps with probability `wrapping`. Any `honest` clients' noise is enough, if no sum of fewer than `quorum`
     clients is opened. The server learns that sum and, for a `PrivateQuantile`, a count that is noised likewise.
     """
     layout_of(update, "skellam")
-    honest, quorum = honest or clients, quorum or clients
+    honest, quorum, scope = honest or clients, quorum or clients, current().scope
 
-    def noisy_mean(vector: Value, _: Value) -> Value:
+    def noisy_mean(vector: Value) -> Value:
         [sent] = types.tensors(vector.member)
         if isinstance(clip, PrivateQuantile):
-            bound = _tracked(clip, operators.norm(vector), clip.count_stddev(noise, clients), clients, honest, quorum)
-            grid = Grid(clip.value_noise(noise, clients), clip.initial, clients, honest, sent.size[0], bits, wrapping)
+            bound = _tracked(clip, operators.norm(vector), _vote_release(clip, noise, clients), clients, honest, quorum)
         else:
-            bound, grid = value(float(clip), SERVER), Grid(noise, clip, clients, honest, sent.size[0], bits, wrapping)
+            bound = value(float(clip), SERVER)
+        grid = _grid(noise, clip, clients, honest, sent.size[0], bits, wrapping)
         measure(bound=bound)
         integers, cost = TensorType(torch.int64, sent.shape), Cost((grid.release,), quorum)
         noised = charged_map(grid.encode, vector, operators.broadcast(bound), returns=integers, cost=cost)
         total = secure.secure_modular_sum(noised, 2**bits)
         return operators.map(lambda *held: grid.decode(*held).to(sent.dtype), total, bound, returns=sent)
 
-    return chain(concatenate(), _ROTATIONS[rotation](), noisy_mean)(update)
+    def in_own_scope(vector: Value, _: Value) -> Value:
+        with within(scope):
+            return noisy_mean(vector)
+
+    return chain(concatenate(), _ROTATIONS[rotation](), in_own_scope)(update)
 
 
-def _tracked(quantile: PrivateQuantile, norm: Value, stddev: float, clients: int, honest: int, quorum: int) -> Value:
-    estimate, variance = state("estimate", float(quantile.initial)), (2 * _VOTE * stddev) ** 2
+def skellam_releases(
+    noise: float, clients: int, clip: PrivateBound, size: int, bits: int, honest: int
+) -> list[Skellam]:
+    """What a round of `skellam` costs, for a vector whose padded size is given."""
+    votes = [_vote_release(clip, noise, clients)] if isinstance(clip, PrivateQuantile) else []
+    return [_grid(noise, clip, clients, honest, size, bits).release, *votes]
+
+
+def _grid(noise: float, clip: PrivateBound, clients: int, *others: Any) -> Grid:
+    if isinstance(clip, PrivateQuantile):
+        return Grid(clip.value_noise(noise, clients), clip.initial, clients, *others)
+    return Grid(noise, clip, clients, *others)
+
+
+def _vote_release(quantile: PrivateQuantile, noise: float, clients: int) -> Skellam:
+    return Skellam((2 * _VOTE * quantile.count_stddev(noise, clients)) ** 2, _VOTE, _VOTE)
+
+
+def _tracked(quantile: PrivateQuantile, norm: Value, release: Skellam, clients: int, honest: int, quorum: int) -> Value:
+    estimate = state("estimate", float(quantile.initial))
 
     def noisy_vote(norm: Tensor, estimate: Tensor) -> Tensor:
-        return (2 * _VOTE * vote(norm, estimate)).long() + int(draw.skellam([1], variance / honest))
+        return (2 * _VOTE * vote(norm, estimate)).long() + int(draw.skellam([1], release.variance / honest))
 
     def moved(estimate: Tensor, total: Tensor) -> Tensor:
         return quantile.moved(estimate, _signed(total, _VOTE_RING) / (2 * _VOTE), clients)
 
-    cost = Cost((Skellam(variance, _VOTE, _VOTE),), quorum)
+    cost = Cost((release,), quorum)
     votes = charged_map(noisy_vote, norm, operators.broadcast(estimate.value), returns=INTEGER, cost=cost)
     estimate.set(operators.map(moved, estimate.value, secure.secure_modular_sum(votes, _VOTE_RING), returns=FLOAT))
     return estimate.value

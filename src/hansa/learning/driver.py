@@ -14,6 +14,7 @@ from hansa.learning.evaluation import Evaluator
 from hansa.learning.folder import RunFolder
 from hansa.learning.history import Criterion, Record, plain
 from hansa.learning.run import Progress
+from hansa.learning.spending import Spending
 from hansa.local.network import SLOTS
 
 _CHECKPOINT_SECONDS = 5.0
@@ -34,12 +35,15 @@ class Driver:
     folder: RunFolder | None
     checkpoint_every: int | None
     extra: dict[str, Any]
+    spending: Spending | None = None
 
     def run(self, progress: Progress, rounds: int) -> tuple[Progress, list[Record]]:
         """Goes on from some progress, and gives all the history. However it ends, the last whole round is stored."""
         history = self.folder.history(progress.round) if self.folder else []
         self.extra |= progress.extra
         progress = self._reopened(progress, history, rounds)
+        if self.spending:
+            self.spending.begin(rounds - progress.round)
         due = time.monotonic() + _CHECKPOINT_SECONDS
         try:
             while progress.round < rounds and not self.has_stopped(history):
@@ -85,6 +89,8 @@ class Driver:
             self.sites.retain([progress.state, progress.best])
 
     def has_stopped(self, history: Sequence[Record]) -> bool:
+        if self.spending and not self.spending.affords(len(history) + 1):
+            return True
         return bool(history and self.stop and self.stop(history))
 
     def _is_due(self, round: int, due: float) -> bool:
@@ -93,6 +99,7 @@ class Driver:
     def _round(self, state: dict[str, Any], number: int, rounds: int) -> tuple[dict[str, Any], Record]:
         began = time.perf_counter()
         cohort = self.sites.sample(number, self.seed)
+        cohort = self.spending.admit(cohort, number) if self.spending else cohort
         try:
             output, attendance = self.process.next.run(state, cohort)
         except NoClientsError as error:
@@ -107,7 +114,7 @@ class Driver:
             bytes_sent=self.process.bytes_sent,
             notes=attendance.notes,
         )
-        if number % self.validate_every == 0 or number == rounds:
+        if not self.spending and (number % self.validate_every == 0 or number == rounds):
             with suppress(NoClientsError):  # a round that has landed stands, also if too few sites score it
                 record = self._scored(record, output.state, cohort)
         return output.state, replace(record, seconds=time.perf_counter() - began)

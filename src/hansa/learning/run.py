@@ -1,6 +1,6 @@
 """What a finished or stopped run gives its caller."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +10,7 @@ from hansa.core.cohort import PerClient
 from hansa.errors import InputError
 from hansa.learning.history import Record
 from hansa.local.network import SLOTS, Network
+from hansa.privacy import Spent
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Progress:
 class Run:
     """`history` has one record a round. `model` is `last_model` or `best_model`, as `keep` asked.
 
-    Models are on the CPU, in evaluation mode.
+    Models are on the CPU, in evaluation mode. `privacy` is what the run has spent, if it had a budget.
     """
 
     history: list[Record]
@@ -38,6 +39,7 @@ class Run:
     _network: Network
     _settings: dict[str, Any]
     _names: dict[str, int]
+    privacy: Spent | None = None
 
     @property
     def state(self) -> dict[str, Any]:
@@ -94,7 +96,7 @@ class Run:
                 for name, score in getattr(record, kind).items():
                     found.setdefault(name, []).append([record.round, score])
         head = {"rounds": self._progress.round, "best_round": self.best_round, "stopped_early": self.stopped_early}
-        return head | {"model": self.keep} | series
+        return head | {"model": self.keep} | series | ({"privacy": asdict(self.privacy)} if self.privacy else {})
 
     def __repr__(self) -> str:
         return f"Run({self.history[-1] if self.history else 'no rounds'})"

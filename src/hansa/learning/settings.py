@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
+import msgspec
 import torch
 from torch import nn
 
@@ -15,6 +16,7 @@ from hansa.aggregate import Chain
 from hansa.local import optimizers
 from hansa.local.network import Network, tensors_of
 from hansa.manifest import mismatches
+from hansa.privacy.accounting import Release
 
 _LOSS_SETTINGS = ("weight", "pos_weight", "reduction", "ignore_index", "label_smoothing", "beta", "delta", "margin")
 _OPTIMIZER_SETTINGS = ("lr", "momentum", "betas", "weight_decay")
@@ -32,6 +34,8 @@ def describe(setting: Any) -> Any:
     if isinstance(setting, nn.Module):  # a loss
         given = {name: getattr(setting, name) for name in _LOSS_SETTINGS if hasattr(setting, name)}
         return {"": type(setting).__name__} | describe(given)
+    if isinstance(setting, Release):
+        return describe(msgspec.to_builtins(setting))
     if isinstance(setting, Chain):
         return re.sub(r" at 0x[0-9a-f]+", "", repr(setting))
     if isinstance(setting, partial):

@@ -54,14 +54,17 @@ class PrivateLoop(Loop):
         if rows.is_stream:
             raise InputError("privacy for records samples rows by position, so give tensors or a Dataset, not a stream")
         for _ in range(self.training.steps or 1):
-            descent.step(partial(self._set_gradients, rows))
+            # Drawn here and once, as an optimizer may ask again and again, and only one draw is paid for.
+            descent.step(partial(self._set_gradients, self._noisy_sums(rows)))
         return Visit()
 
-    def _set_gradients(self, rows: _Rows) -> Tensor:
+    def _noisy_sums(self, rows: _Rows) -> Weights:
         sums = self._clipped_sums(rows, noise.poisson_sample(rows.rows or 0, self.step.sampling))
+        return {name: noise.with_gaussian(total, self.step.noise * self.step.clip) for name, total in sums.items()}
+
+    def _set_gradients(self, sums: Weights) -> Tensor:
         for name, parameter in self.parameters.items():
-            noisy = noise.with_gaussian(sums[name], self.step.noise * self.step.clip)
-            parameter.grad = (noisy / (self.training.batch_size or 1)).to(parameter.dtype)
+            parameter.grad = (sums[name] / (self.training.batch_size or 1)).to(parameter.dtype)
         return torch.zeros(())
 
     def _clipped_sums(self, rows: _Rows, sample: Tensor) -> Weights:
@@ -90,6 +93,7 @@ class PrivateGradient(PrivateLoop):
         return super().visit(assignment, position)
 
     def write_changes(self, start: Weights, changes: Weights) -> None:
-        for name, change in changes.items():
-            gradient = self.parameters[name].grad if name in self.parameters else None
-            change.copy_(0 if gradient is None else gradient * self._rate)
+        super().write_changes(start, changes)
+        for name, parameter in self.parameters.items():
+            assert parameter.grad is not None
+            changes[name].copy_(parameter.grad * self._rate)

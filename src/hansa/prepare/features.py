@@ -1,6 +1,7 @@
 """The ways in which a column becomes features. Each fills its own part of a matrix of zeros."""
 
 import math
+import zlib
 from typing import Annotated, Literal
 
 import msgspec
@@ -62,6 +63,24 @@ class OneHot(_Feature, frozen=True):
         out[rows, positions[rows]] = 1
 
 
+class Hashed(_Feature, frozen=True):
+    """A flag for each bucket of a hash of the value, for categories that cannot be named."""
+
+    buckets: Annotated[int, msgspec.Meta(ge=1, le=1024)]
+
+    @property
+    def names(self) -> list[str]:
+        return [f"{self.column} (bucket {bucket})" for bucket in range(self.buckets)]
+
+    def fill(self, column: Column, out: Matrix) -> None:
+        cells = self.cells(column)
+        values = cells.drop_nulls().unique()
+        buckets = [zlib.crc32(value.encode()) % self.buckets for value in values]
+        positions = cells.replace_strict(values, buckets, default=-1, return_dtype=pl.Int64).to_numpy()
+        rows = np.flatnonzero(positions >= 0)
+        out[rows, positions[rows]] = 1
+
+
 class Cycle(_Feature, frozen=True):
     """Where a date falls in its year, week or day, as a point on a circle."""
 
@@ -85,4 +104,4 @@ class Missing(_Feature, frozen=True):
         out[:, 0] = self.cells(column).is_null().to_numpy()
 
 
-Feature = Scaled | OneHot | Cycle | Missing
+Feature = Scaled | OneHot | Hashed | Cycle | Missing

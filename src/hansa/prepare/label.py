@@ -42,7 +42,7 @@ def choose_label(
         guessed = columns.task == "auto" and not summary.centre.fractional
         notice = f"{name} is taken for a quantity; say --task multi if its whole numbers are classes"
         return _quantity(field, columns, summary), [notice] * guessed
-    label = _classes(field, columns, spellings)
+    label = label_of_classes(field.name, columns, spellings)
     notices = []
     if summary is not None and label.kind == "multi":
         notices.append(f"{name} is taken for {len(label.keys)} classes; say --task regression if it is a quantity")
@@ -71,10 +71,10 @@ def _quantity(field: Field, columns: Columns, summary: Summary) -> Label:
     return Label(field.name, "regression", mean=summary.plain.mean, scale=summary.plain.scale)
 
 
-def _classes(field: Field, columns: Columns, spellings: dict[str, Counter[str]]) -> Label:
+def label_of_classes(column: str, columns: Columns, spellings: dict[str, Counter[str]]) -> Label:
     keys = sorted(spellings, key=lambda key: (0, float(key), key) if _NUMBER.fullmatch(key) else (1, 0.0, key))
     shown = {key: spellings[key].most_common(1)[0][0] for key in keys}
-    found = f"the label {quoted(field.name)} has {len(keys):,} class{'es' * (len(keys) > 1)}"
+    found = f"the label {quoted(column)} has {len(keys):,} class{'es' * (len(keys) > 1)}"
     found += f" ({list_classes(list(shown.values()))})"
     if len(keys) == 1:
         raise InputError(f"{found} at all sites together, so there is nothing to learn; check the files")
@@ -89,7 +89,7 @@ def _classes(field: Field, columns: Columns, spellings: dict[str, Counter[str]])
             raise InputError(f"{found}, and --positive {quoted(columns.positive)} is neither; name one of them")
         keys.sort(key=positive.__contains__)
     kind: Kind = "binary" if len(keys) == 2 and columns.task != "multi" else "multi"
-    return Label(field.name, kind, tuple(keys), tuple(shown[key] for key in keys))
+    return Label(column, kind, tuple(keys), tuple(shown[key] for key in keys))
 
 
 def _is_named(name: str, key: str, spellings: Counter[str]) -> bool:

@@ -30,6 +30,7 @@ class Preparation(_Versioned, frozen=True, forbid_unknown_fields=True):
     parts: tuple[Feature, ...]
     notices: list[str]
     rows: int  # that have a label, at all sites together
+    sites: int = 1  # that each add noise, under a privacy budget
 
     @property
     def kind(self) -> Kind:
@@ -66,14 +67,17 @@ class Preparation(_Versioned, frozen=True, forbid_unknown_fields=True):
             start = stop
         return torch.from_numpy(matrix)
 
+    def has_label(self, table: Table) -> pl.Series:
+        return self._targets(table).is_not_null()
+
     def labelled(self, table: Table) -> tuple[Table, list[str]]:
         """Gives the rows that can be trained on or scored, and a notice for each reason why others cannot."""
-        column, usable = table[self.label.column], self._targets(table).is_not_null()
+        column, usable = table[self.label.column], self.has_label(table)
         if usable.all():
             return table, []
         filled = column.is_filled
         unknown = list_classes(column.text.filter(filled & ~usable).unique().sort().to_list())
-        reasons = {"is blank": ~filled, f"is not a class of the model ({unknown})": filled & ~usable}
+        reasons = {"is blank or NA": ~filled, f"is not a class of the model ({unknown})": filled & ~usable}
         notices = [
             f"{table.source}: {rows.sum():,} of {table.height:,} rows are left out, as {quoted(column.name)} {reason}"
             for reason, rows in reasons.items()

@@ -1,10 +1,12 @@
 """The budget that a user gives, and what has been spent of it."""
 
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, TypeAlias
 
 from hansa.errors import InputError, require_between, require_count
-from hansa.privacy.accounting import Release
+from hansa.privacy.accounting import Release, Releases, least_noise
 
 Unit: TypeAlias = Literal["record", "client"]
 
@@ -47,6 +49,11 @@ class Privacy:
                 require_count(name, getattr(self, name), least)
         if self.tree and self.unit == "record":
             raise InputError('`tree` is noise that the coordinator adds, so it needs `unit="client"`')
+
+    def noise_for(self, releases_with: Callable[[float], Releases]) -> float:
+        """Finds the least noise multiplier whose releases fit in what the `earlier` ones leave."""
+        earlier = Counter(self.earlier)
+        return least_noise(lambda noise: earlier + Counter(releases_with(noise)), self.epsilon, self.delta)
 
     @property
     def honest(self) -> int:

@@ -70,6 +70,7 @@ class Ledger:
             if self.path:
                 file.flush()
                 os.fsync(file.fileno())
+            self._catch_up(file)
 
     def _total(self) -> Counter[Release]:
         return sum(self._accounts.values(), Counter())

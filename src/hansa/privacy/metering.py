@@ -1,16 +1,15 @@
 """Steps that carry their cost, so that whoever runs an exchange can charge it without knowing the job."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from hansa.core.cohort import Cohort, PerClient
-from hansa.core.exchange import Exchange, Reply
+from hansa.core.exchange import Exchange
 from hansa.core.steps import Function
 from hansa.core.types import Type
 from hansa.core.value import Value, apply
-from hansa.errors import InputError, NoClientsError
+from hansa.errors import InputError
 from hansa.privacy.accounting import Release, epsilon_of
 from hansa.privacy.budget import Privacy, Spent
 from hansa.privacy.ledger import Ledger
@@ -77,45 +76,3 @@ class Meter:
         if summed_with < cost.quorum:
             raise InputError(f"this step's noise is shared out, so it needs a secure sum of {cost.quorum} sites")
         self.charge(cost.releases)
-
-
-@dataclass(frozen=True)
-class Metered(Cohort):
-    """Charges simulated sites as real ones charge themselves, and opens no sum that lacks some of its noise."""
-
-    cohort: Cohort
-    meters: Mapping[str, Meter] = field(default_factory=dict)  # by site
-
-    @property
-    def members(self) -> Sequence[int]:
-        return self.cohort.members
-
-    def name(self, client: int) -> str:
-        return self.cohort.name(client)
-
-    def run(
-        self, exchange: Exchange, message: Sequence[Any], clients: Sequence[int], held: Sequence[PerClient | None]
-    ) -> Reply:
-        cost = cost_of(exchange)
-        for site in self.meters.keys() & map(self.name, clients):
-            self.meters[site].charge(cost.releases)
-        reply = self.cohort.run(exchange, message, clients, held)
-        if (present := len(clients) - len(reply.absent)) < cost.quorum:
-            absent = {self.name(client): reason for client, reason in reply.absent.items()}
-            raise NoClientsError(f"the noise needs {cost.quorum} clients, and {present} answered", absent)
-        reply.notes.pop("engine", None)  # the choice of one can depend on a client's size
-        reply.notes.pop("weights", None)
-        return reply
-
-    def __enter__(self) -> Self:
-        self.cohort.__enter__()
-        return self
-
-    def __exit__(self, *details: object) -> None:
-        self.cohort.__exit__(*details)
-
-
-def meters_for(ledgers: Mapping[str, Ledger], sites: Cohort, account: str, budget: Privacy) -> dict[str, Meter]:
-    if unknown := ledgers.keys() - map(sites.name, sites.members):
-        raise InputError(f"`ledgers` names {min(unknown, key=str)!r}, which is no site's name")
-    return {site: Meter(ledger, account, budget) for site, ledger in ledgers.items()}

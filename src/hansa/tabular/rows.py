@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hansa.data.tables import Table
 from hansa.prepare import Columns, Preparation, canonical_order, held_out
+from hansa.prepare.private.cells import settled
 
 Pair: TypeAlias = tuple[Tensor, Tensor]
 
@@ -21,6 +22,16 @@ def as_pair(table: Table, preparation: Preparation) -> Pair:
     """Gives features and labels. Every row must have a label."""
     labels = preparation.labels(table)
     return preparation.features(table), labels[:, None] if preparation.kind == "regression" else labels
+
+
+def private_pair(table: Table, preparation: Preparation) -> Pair:
+    """Is `as_pair` for training under a budget, where no row may raise an error or change how another is read.
+
+    A cell that cannot be read counts as missing, and a row without a known label is left out.
+    """
+    kinds = [(part.column, part.kind) for part in preparation.parts]
+    table = settled(table, kinds + [(preparation.label.column, "number")] * (preparation.kind == "regression"))
+    return as_pair(table.take(preparation.has_label(table)), preparation)
 
 
 def split(table: Table, preparation: Preparation, columns: Columns, share: float, seed: int) -> SiteRows:
