@@ -17,7 +17,7 @@ def test_epsilon_agrees_with_opacus(history):
     oracle = RDPAccountant()
     oracle.history = history
     ours = epsilon_of({Gaussian(noise, sampling): times for noise, sampling, times in history}, 1e-6)
-    assert ours == pytest.approx(oracle.get_epsilon(1e-6), rel=0.005)
+    assert ours == pytest.approx(oracle.get_epsilon(1e-6), rel=0.01)
 
 
 @pytest.mark.filterwarnings("ignore:Optimal order")
@@ -39,9 +39,9 @@ def test_the_skellam_bound_is_above_the_exact_divergence(variance, shift):
     counts = np.arange(-150, 151)
     here, there = (stats.skellam.logpmf(counts - by, variance / 2, variance / 2) for by in (0, shift))
     bounds = accounting._skellam_renyi(Skellam(variance, shift, shift))
-    for order, bound in zip(accounting.ORDERS[:16], bounds, strict=False):
+    for order, bound in zip(accounting.ORDERS[:7], bounds, strict=False):
         exact = special.logsumexp(order * here + (1 - order) * there) / (order - 1)
-        assert exact <= bound <= 2.5 * exact
+        assert exact <= bound <= 1.6 * exact
 
 
 def test_wide_skellam_noise_costs_what_normal_noise_does():

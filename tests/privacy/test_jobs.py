@@ -18,6 +18,8 @@ import hansa
 from hansa import InputError, Ledger, Privacy
 from hansa.aggregate import median
 from hansa.algorithms import scaffold
+from hansa.core import types
+from hansa.core.steps import Host
 from hansa.privacy import BudgetError, Meter, noise
 
 pytestmark = pytest.mark.filterwarnings("ignore::hansa.SimulatedSecureSumWarning")
@@ -106,7 +108,7 @@ def test_the_spent_epsilon_agrees_with_opacus():
     job = job_with(Privacy(1, 1e-5, rounds=10, sampling=0.1), 2, steps=5)
     run, oracle = job.run(hansa.Simulator(blank(2, 3, 2)), 6), RDPAccountant()
     oracle.history = [(multiplier(job), 0.1, 30)]
-    assert run.privacy.epsilon == pytest.approx(oracle.get_epsilon(1e-5), rel=0.005)
+    assert run.privacy.epsilon == pytest.approx(oracle.get_epsilon(1e-5), rel=0.01)
     assert (run.privacy.delta, run.privacy.unit) == (1e-5, "record")
 
 
@@ -210,6 +212,19 @@ def test_a_sites_hook_charges_each_reply_and_needs_the_quorum():
     meter.before_reply(exchange, 4)
     with pytest.raises(BudgetError):
         meter.before_reply(exchange, 4)
+
+
+def test_nothing_that_the_coordinator_sends_can_shrink_a_share_of_noise():
+    job = job_with(Privacy(1, rounds=1, clients=5), secure=True)
+    [exchange] = job.process.next.plan.exchanges
+    message = [
+        types.fill(node.member, lambda leaf: torch.zeros(leaf.size, dtype=leaf.dtype)) for node in exchange.message
+    ]
+    [sent] = exchange.contribute(Host(), message, 0, blank(1)).sent
+    assert sent["weight"].std() == pytest.approx(multiplier(job) / 4**0.5, rel=0.035)
+    assert (
+        replace(job, train=replace(job.train, schedule=math.exp)).process.next.plan.exchanges[0].secure.quorum is None
+    )
 
 
 def test_parties_with_other_budgets_have_other_manifests():

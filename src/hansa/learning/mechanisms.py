@@ -14,8 +14,10 @@ from hansa import aggregate
 from hansa.aggregate import Aggregator, PrivateQuantile
 from hansa.aggregate.private_quantile import PrivateBound
 from hansa.aggregate.skellam import skellam_releases
+from hansa.core import operators
 from hansa.core.cohort import Cohort
 from hansa.core.steps import Host
+from hansa.core.value import Value
 from hansa.errors import InputError
 from hansa.learning.client import Training
 from hansa.local import optimizers
@@ -117,9 +119,18 @@ class ForRecords(Mechanism):
 
 
 class SharedForRecords(ForRecords):
-    """A round is one gradient step under a secure sum, so the clients' noises need only be enough together."""
+    """A round is one gradient step under a secure sum, so the clients' noises need only be enough together.
+
+    No factor or weight from the coordinator touches a share, or it could scale down all of them but one.
+    """
 
     sends = "a gradient, with a share of the noise that hides each record"
+
+    def aggregator(self, chosen: Aggregator | None) -> Aggregator:
+        def mean_of_expected(update: Value, _: Value) -> Value:
+            return operators.scale(operators.sum(update), 1 / (self.privacy.clients or 1))
+
+        return aggregate.sum() if repr(chosen) == "sum()" else mean_of_expected
 
     @property
     def engine(self) -> Callable[[Network, Host], Engine]:
@@ -211,7 +222,7 @@ def mechanism_for(
     if train.batch_size is None:
         raise InputError("a client's number of rows is private, so give `batch_size`, by which noisy sums are divided")
     is_one_sum = chosen is None or repr(chosen) in ("sum()", "mean()", "mean(weighted=False)")
-    is_one_gradient = train.steps == 1 and optimizers.sgd_rate(train.optimizer, network.weights)
+    is_one_gradient = train.steps == 1 and not train.schedule and optimizers.sgd_rate(train.optimizer, network.weights)
     is_shared = secure and is_one_sum and is_one_gradient and privacy.honest > 1
     return (SharedForRecords if is_shared else ForRecords)(privacy, network, train)
 

@@ -56,7 +56,9 @@ class PrivateAlgorithm:
     def _train(self, weights: Value, buffers: Value, data: Value) -> Trained:
         mechanism = self.mechanism
         training = mechanism.train if isinstance(mechanism.train, LocalTraining) else None
-        options = {"factor": operators.broadcast(scheduled(training.schedule))} if training else {}
+        options = (
+            {"factor": operators.broadcast(scheduled(training.schedule))} if training and training.schedule else {}
+        )
         step = _ChargedTrain(
             mechanism.network, mechanism.engine, training, tuple(options), charge=mechanism.cost_of_training
         )

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
 
 from hansa import randomness, tree
+from hansa.core.blocks import wide
 from hansa.local.assignment import Unfit
 from hansa.local.batches import batch_loss, loss_of
 from hansa.local.losses import Loss
@@ -21,7 +22,7 @@ from hansa.local.optimizers import Weights
 from hansa.local.rowwise import RowwiseGraph
 from hansa.privacy import noise
 
-_GRADIENT_ENTRIES = 2**23  # that `vmapped` holds at once
+_GRADIENT_ENTRIES = 2**21  # that `vmapped` holds at once, so that they stay in the cache
 
 
 def trainable(model: nn.Module) -> Weights:
@@ -63,7 +64,7 @@ def vmapped(model: nn.Module, loss: Loss | None, batch: Any, bound: float) -> We
 def _add_clipped(total: Weights, gradients: Weights, bound: float) -> None:
     factors = _factors(sum(_squared_norms(part) for part in gradients.values()), bound)
     for name, part in gradients.items():
-        total[name] += torch.tensordot(factors.to(part.dtype), part.nan_to_num(0, 0, 0), dims=1)
+        total[name] += torch.tensordot(factors.to(wide(part.dtype)), _summable(part, factors), dims=1)
 
 
 class GhostNorms:
@@ -86,8 +87,8 @@ class GhostNorms:
         squares = sum((_squared_norms(x) + (layer.bias is not None)) * _squared_norms(g) for layer, x, g in parts)
         factors, sums = _factors(squares, bound), {}
         for layer, rows, slope in parts:
-            slope = slope.nan_to_num(0, 0, 0) * factors[:, None].to(slope.dtype)
-            sums[layer.weight] = slope.T @ rows.nan_to_num(0, 0, 0)
+            slope = _summable(slope, factors) * factors[:, None].to(wide(slope.dtype))
+            sums[layer.weight] = slope.T @ _summable(rows, factors)
             if layer.bias is not None:
                 sums[layer.bias] = slope.sum(0)
         return {name: sums[parameter].double() for name, parameter in trainable(self.model).items()}
@@ -111,6 +112,12 @@ class GhostNorms:
 def _drop(rows: Tensor, share: float) -> Tensor:
     """Masks that follow from the seed would shift from row to row when one is added."""
     return rows * ((noise.uniform(rows.shape) >= share) / (1 - share)).to(rows)
+
+
+def _summable(rows: Tensor, factors: Tensor) -> Tensor:
+    """Rounding a sum in half precision could outweigh a row, and a factor of zero does not remove NaN."""
+    rows = rows.to(wide(rows.dtype))
+    return rows if factors.all() else rows.nan_to_num(0, 0, 0)
 
 
 def _squared_norms(rows: Tensor) -> Tensor:

@@ -88,12 +88,8 @@ class PrivateLoop(Loop):
 class PrivateGradient(PrivateLoop):
     """One step of plain SGD, whose change is exactly linear in the noisy sum, so that clients' noises add up."""
 
-    def visit(self, assignment: Assignment, position: int) -> Visit:
-        self._rate = (self.sgd_rate or 0) * assignment.factor
-        return super().visit(assignment, position)
-
     def write_changes(self, start: Weights, changes: Weights) -> None:
         super().write_changes(start, changes)
         for name, parameter in self.parameters.items():
-            assert parameter.grad is not None
-            changes[name].copy_(parameter.grad * self._rate)
+            assert parameter.grad is not None and self.sgd_rate
+            changes[name].copy_(parameter.grad * self.sgd_rate)

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from hansa.errors import InputError
 
-ORDERS = np.array([1.1, 1.25, 1.5, 1.75, 2, 2.25, 2.5, 2.75, 3, 3.5, 4, 4.5, *range(5, 40), *range(40, 64, 3)])
-ORDERS = np.append(ORDERS, [64, 72, 80, 96, 112, 128, 160, 192, 256, 384, 512, 1024])
+# Only whole orders have closed forms, for sampling and for Skellam noise.
+ORDERS = np.array([*range(2, 40), *range(40, 64, 3), 64, 72, 80, 96, 112, 128, 160, 192, 256, 384, 512, 1024], float)
 
 # Noise is one of these multipliers, so that parties whose arithmetic differs in its last bits derive the same.
 _MULTIPLIERS = [digits / 1000 * 10**power for power in range(-1, 5) for digits in range(1000, 10_000, 5)]
@@ -80,12 +80,12 @@ def _renyi(release: Gaussian | Skellam) -> NDArray[np.float64]:
         return _skellam_renyi(release)
     library = _library()
     event = library.PoissonSampledDpEvent(release.sampling, library.GaussianDpEvent(release.noise))
-    return library.rdp.RdpAccountant(ORDERS).compose(event).rdp
+    return library.rdp.RdpAccountant(ORDERS).compose(event).rdp.clip(min=0)
 
 
 def _skellam_renyi(release: Skellam) -> NDArray[np.float64]:
-    """The bound of Agarwal et al. (2021). It holds at whole orders, and so for any order below."""
-    order, variance, l1, l2 = np.ceil(ORDERS), release.variance, release.l1, release.l2
+    """The bound of Agarwal et al. (2021): what normal noise of that variance would cost, and a little more."""
+    order, variance, l1, l2 = ORDERS, release.variance, release.l1, release.l2
     if not variance:
         return np.full_like(order, math.inf)
     excess = np.minimum(((2 * order - 1) * l2**2 + 6 * l1) / (4 * variance**2), 3 * l1 / (2 * variance))
