@@ -61,10 +61,8 @@ class Site:
 
     def join(self, job: Job, data: Any, validation: Any = None, *, manifest: Manifest | None = None) -> Joined:
         """Serves a job until the run ends. Called again after a crash, it goes on where it was."""
-        connection = self.connected(manifest := manifest or job.manifest(), job.privacy)
-        if job.privacy:
-            paid = self.ledger.releases(self.meter(manifest, job.privacy).account)
-            self.ledger.require_room(job.releases - paid, job.privacy.unit)
+        self.require_room(manifest := manifest or job.manifest(), job)
+        connection = self.connected(manifest, job.privacy)
         with connection as participant:
             return self.train(participant, job, _named(data, validation))
 
@@ -87,6 +85,14 @@ class Site:
         self._require_approved(manifest)
         meter = self.meter(manifest, privacy) if privacy else None
         return participating(self.url, self._identity, self.out, manifest, self._device, self._patience, meter)
+
+    def require_room(self, manifest: Manifest, job: Job) -> None:
+        """Refuses, before it starts, a job that the ledger's cap would stop."""
+        if job.privacy:
+            paid = self.ledger.releases(self.meter(manifest, job.privacy).account)
+            self.ledger.require_room(job.releases - paid, job.privacy.unit)
+        elif self.ledger.cap is not None:
+            raise InputError(f"this site has a cap of epsilon {self.ledger.cap:g}, and the job has no privacy budget")
 
     def meter(self, manifest: Manifest, privacy: Privacy) -> Meter:
         """Gives the account of a job in this folder, which is the same after a restart."""

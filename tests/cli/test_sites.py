@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import pytest
 import safetensors.torch
 import torch
-from commands import DATA, assert_refused, hansa, needs_data, read, result_of, two_sites, write
+from commands import DATA, assert_refused, customers, hansa, needs_data, read, result_of, two_sites, write
 from federation import free_port
 
 from hansa.wire.identity import Identity
@@ -153,3 +153,22 @@ def test_keys_are_made_where_they_are_used_and_one_site_is_changed_without_the_o
     succeeds("revoke", keys, "north")
     succeeds("roster", hub, keys / "authority/roster.json")
     assert Identity.load(hub).sites() == []
+
+
+def test_a_private_secure_job_is_charged_to_each_sites_ledger_and_survives_a_kill(tmp_path):
+    files = [write(tmp_path / f"{name}.csv", customers(1500, seed)) for seed, name in enumerate("abc", 1)]
+    job = tmp_path / "job.yaml"
+    job.write_text("table: {label: churn, id: customer}\nrounds: 20\nsecure: true\nprivacy: {epsilon: 4, clients: 3}")
+    assert "epsilon 4 at delta 1e-06" in hansa("explain", job).out
+    with Parties(tmp_path, job, files) as parties:
+        assert_refused(hansa(*parties.arguments("a"), "--cap", 2), "above its cap")
+        processes = {name: parties.start(name) for name in ("a", "b", "c", "hub")}
+        parties.wait_for(processes["hub"], "rounds.jsonl", 5)
+        processes["b"].kill()
+        processes["b"].wait()
+        results = parties.results(processes | {"b": parties.start("b")})
+    assert all(3.5 < result["privacy"]["epsilon"] <= 4 for result in results.values())
+    assert results["a"]["sites"]["a"]["training_rows"] == 1500
+    assert_same_weights(tmp_path / "b", tmp_path / "hub")
+    spent = results["a"]["privacy"]["epsilon"]
+    assert f"epsilon {spent:.3g} " in hansa("ledger", tmp_path / "keys/a", "--delta", 1e-6).out

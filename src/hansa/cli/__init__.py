@@ -22,7 +22,7 @@ app = App(
 )
 _COMMANDS: dict[str, list[Any]] = {
     "On one machine": [simulate.train, simulate.run, simulate.resume, simulate.predict],
-    "Between real sites": [sites.init, sites.explain, keys.provision, keys.app, sites.serve, sites.join],
+    "Between real sites": [sites.init, sites.explain, keys.provision, keys.app, sites.serve, sites.join, sites.ledger],
 }
 for title, commands in _COMMANDS.items():
     group = Group.create_ordered(title)

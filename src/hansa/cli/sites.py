@@ -38,10 +38,31 @@ def explain(job: Path, /, *, json: bool = False) -> None:
         json: Print it as one JSON object.
     """
     from hansa.launch.job_yaml import read_job
-    from hansa.launch.manifests import manifest_of
+    from hansa.launch.manifests import job_without_data, manifest_of
+    from hansa.privacy import Spent
 
-    manifest = manifest_of(read_job(job))
-    print(manifest.to_json() if json else inert(str(manifest)))
+    manifest = manifest_of(file := read_job(job), built := job_without_data(file))
+    if json:
+        return print(manifest.to_json())
+    print(inert(str(manifest)), end="\n\n")
+    if budget := built.privacy:
+        limit = Spent(budget.epsilon, budget.delta, budget.unit)
+        return print(f"The job's privacy budget is {limit}. A site stops answering when that is spent.")
+    return print("The job has no privacy budget, so nothing bounds what these values reveal of a row.")
+
+
+def ledger(file: Path, /, *, delta: float = 1e-5) -> None:
+    """Show the privacy that a site has spent on all its jobs together.
+
+    Args:
+        file: The ledger, or the folder that holds it.
+        delta: The delta at which to state epsilon.
+    """
+    from hansa.privacy import Ledger
+
+    if not (path := file / "ledger.jsonl" if file.is_dir() else file).is_file():
+        raise InputError(f"there is no ledger at {path}; a site has one once it has joined a job with a budget")
+    print(f"Spent: {Ledger(path, delta=delta).spent}")
 
 
 def serve(
@@ -90,6 +111,8 @@ def join(
     check: bool = False,
     device: str = "cpu",
     patience: float | None = None,
+    ledger: Path | None = None,
+    cap: float | None = None,
     json: bool = False,
     reading: Reading = AS_WRITTEN,
 ) -> None:
@@ -106,16 +129,20 @@ def join(
         check: Test the connection, certificate, job and data, and train nothing.
         device: Where to train, such as cuda.
         patience: Give up after so many seconds without the coordinator. By default it waits.
+        ledger: The file in which privacy spent adds up across jobs. By default it is IDENTITY/ledger.jsonl.
+        cap: Refuse any job without a budget, or that would take the ledger above this epsilon at delta 1e-5.
         json: Print the result as one JSON object.
     """
     from hansa.launch.job_file import TableFile
     from hansa.launch.job_yaml import read_job
     from hansa.launch.joining import Joining
+    from hansa.privacy import Ledger
     from hansa.site import Site
 
     if not (out or check):
         raise InputError("name a folder for this site's state with --out")
-    site = Site(url, identity, out or Path(), approve=approve, device=device, patience=patience)
+    spent = Ledger(ledger or identity / "ledger.jsonl", cap=cap)
+    site = Site(url, identity, out or Path(), approve=approve, device=device, patience=patience, ledger=spent)
     own = TableFile(file=str(data), **asdict(reading)) if data else None
     joining = Joining(site, read_job(job), own, validation, Console())
     show_log()

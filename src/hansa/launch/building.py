@@ -62,7 +62,7 @@ def table_plan(file: JobFile, preparation: Preparation) -> Plan:
     parts, budget = Parts(file.code), budget_of(file)
     architecture = parts.function("model", file.model or default_model(file), models.ARCHITECTURES)
     rounds = (budget and budget.rounds) or file.rounds or recipe.rounds_for(preparation.rows)
-    settings = {"model": partial(models.model_for, architecture, preparation)} | _settings(
+    settings: dict[str, Any] = {"model": partial(models.model_for, architecture, preparation)} | _settings(
         file, parts, models.loss_for(preparation)
     )
     if file.train is None:

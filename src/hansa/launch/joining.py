@@ -17,7 +17,7 @@ from hansa.launch.alone import Alone
 from hansa.launch.building import python_plan, table_plan
 from hansa.launch.job_file import JobFile, TableFile
 from hansa.launch.loading import load_own
-from hansa.launch.manifests import OUTCOME, PREPARATION, manifest_of, preparing
+from hansa.launch.manifests import OUTCOME, PREPARATION, job_without_data, manifest_of, preparing
 from hansa.launch.outcome import Outcome, Reporter, SiteOutcome
 from hansa.launch.protection import columns_of
 from hansa.launch.store import Store
@@ -43,19 +43,20 @@ class Joining:
 
     def check(self) -> None:
         """Tries the data, the connection, the certificate and the job. Nothing is trained or sent."""
+        manifest = manifest_of(self.file, job := job_without_data(self.file))
+        self.site.require_room(manifest, job)
         if self.file.table:
             self._table()
-            self.site.check(manifest=manifest_of(self.file))
+            self.site.check(manifest=manifest)
         else:
             data = self._loaded()
-            self.site.check(
-                python_plan(self.file).job, data[TRAIN], data.get(VALIDATION), manifest=manifest_of(self.file)
-            )
+            self.site.check(job, data[TRAIN], data.get(VALIDATION), manifest=manifest)
 
     def join(self) -> Outcome:
-        store, manifest = Store(self.site.out), manifest_of(self.file)
+        store, manifest = Store(self.site.out), manifest_of(self.file, job := job_without_data(self.file))
         data: Any = self._table() if self.file.table else self._loaded()
-        connection = self.site.connected(manifest)
+        self.site.require_room(manifest, job)
+        connection = self.site.connected(manifest, job.privacy)
         if store.holds(self.file) and (outcome := store.outcome()):
             self.reporter.notice(f"{store.path} holds this job's finished run; to run it again, choose another --out")
             return outcome
@@ -64,6 +65,8 @@ class Joining:
             participant.serve({}, {}, MANIFEST)  # returns once the coordinator is found to run the same job
             store.begin_or_go_on(self.file)
             outcome, own = (self._on_table if self.file.table else self._on_own_data)(participant, data, store)
+            if job.privacy:  # by the site's own ledger, not the coordinator's word
+                outcome = replace(outcome, privacy=self.site.meter(manifest, job.privacy).spent)
             store.keep_outcome(outcome)  # now, as the coordinator may leave once this site has
         store.keep_outcome(outcome := replace(outcome, sites={self.site.name: own()}))
         return outcome

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import cast
 
 from hansa.core.computation import Computation
+from hansa.job import Job
 from hansa.launch.building import python_plan, table_plan
 from hansa.launch.job_file import JobFile, agreed_settings
 from hansa.launch.job_yaml import references
@@ -18,25 +19,29 @@ from hansa.runtime.flows import flows_of
 PREPARATION, OUTCOME = "preparation", "outcome"  # what the coordinator announces
 
 
-def manifest_of(file: JobFile) -> Manifest:
-    settings = agreed_settings(file)
+def manifest_of(file: JobFile, job: Job | None = None) -> Manifest:
+    """`job` spares making `job_without_data` again."""
+    job, settings = job or job_without_data(file), agreed_settings(file)
     if file.table:
-        largest = table_plan(file, _largest(file.table.most_features, file.privacy and file.privacy.clients)).job
-        flows = flows_of(preparing(file)) + flows_of(largest.computations, at_most=True)[1:]
+        flows = tuple(dict.fromkeys(flows_of(preparing(file)) + flows_of(job.computations, at_most=True)))
     else:
-        manifest = python_plan(file).job.manifest()
+        manifest = job.manifest()
         flows, settings = manifest.flows, settings | {"built": manifest.settings}
     return Manifest(settings | {"sources": hash_sources(_sources(file))}, flows)
 
 
+def job_without_data(file: JobFile) -> Job:
+    """For tables, that is the job with the most features and classes that the file allows."""
+    if not file.table:
+        return python_plan(file).job
+    sites = (file.privacy.clients if file.privacy else None) or 2
+    classes = [str(number) for number in range(MAX_CLASSES)]
+    largest = SimpleNamespace(kind="multi", classes=classes, width=file.table.most_features, rows=10**6, sites=sites)
+    return table_plan(file, cast(Preparation, largest)).job
+
+
 def preparing(file: JobFile) -> dict[str, Computation]:
     return {PREPARATION: agreement_of(file)}
-
-
-def _largest(width: int, sites: int | None) -> Preparation:
-    """Stands for the largest preparation that the job allows."""
-    classes = [str(number) for number in range(MAX_CLASSES)]
-    return cast(Preparation, SimpleNamespace(kind="multi", classes=classes, width=width, rows=10**6, sites=sites or 2))
 
 
 def _sources(file: JobFile) -> set[str]:

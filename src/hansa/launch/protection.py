@@ -60,13 +60,13 @@ def columns_of(file: JobFile) -> Columns:
 def agreement_of(file: JobFile) -> Computation:
     """The computation that `agreed` runs."""
     if budget := budget_of(file):
-        return private_agreement(columns_of(file), budget, _declared(file))
+        return private_agreement(columns_of(file), budget, _declared(file), secure=secure_of(file))
     return agreement(columns_of(file), secure=secure_of(file))
 
 
 def agreed(file: JobFile, sites: Mapping[str, Table] | Cohort) -> Preparation:
     if budget := budget_of(file):
-        return agree_privately(sites, columns_of(file), budget, _declared(file))
+        return agree_privately(sites, columns_of(file), budget, _declared(file), secure=secure_of(file))
     return agree(sites, columns_of(file), secure=secure_of(file))
 
 

@@ -44,7 +44,7 @@ class Store:
     def holds(self, file: JobFile) -> bool:
         """Between real sites, the command that starts a run also continues it. Any other job is refused."""
         if not (self.path / "job.yaml").exists():
-            self.require_new(but=("sent.jsonl", "kept"))  # left by a site that was turned away
+            self.require_new(but=("sent.jsonl", "kept", "ledger.jsonl"))  # left by a site that was turned away
             return False
         for key, stored, given in mismatches(agreed_settings(self.job()), agreed_settings(file)):
             raise InputError(f"{self.path} holds another job: `{key}` was {stored}, not {given}. Choose another --out")
