@@ -1,5 +1,6 @@
 """Files that survive a kill, and cells that survive a spreadsheet."""
 
+import fcntl
 import os
 import re
 import secrets
@@ -7,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
+
+from hansa.errors import InputError
 
 __all__ = ["atomic_write", "spreadsheet_safe"]
 
@@ -40,6 +43,17 @@ def atomic_write(path: PathLike, *, overwrite: bool) -> Iterator[BinaryIO]:
     finally:
         temporary.unlink(missing_ok=True)
     _sync_folder(path.parent)
+
+
+@contextmanager
+def exclusive(path: Path, refusal: str) -> Iterator[None]:
+    """Keeps other processes out. The lock ends with this process, and no forked worker inherits it."""
+    with path.open("a") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            raise InputError(refusal) from None
+        yield
 
 
 def _sync_folder(folder: Path) -> None:

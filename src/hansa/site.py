@@ -75,7 +75,7 @@ class Site:
         self._require_approved(manifest)
         check_coordinator(self.url, self._identity, manifest)
         if job and data is not None:
-            self._scores(job, job._network.model(), _named(data, validation))
+            self.scores(job, job._network.model(), _named(data, validation))
 
     def connected(self, manifest: Manifest, privacy: Privacy | None = None) -> AbstractContextManager[Participant]:
         """For a job in phases: inside `with`, call `serve` on the result for each, and `train` for the last.
@@ -110,9 +110,10 @@ class Site:
             kept = Keeping(self.out / "kept").load(token.version)
             parts.append(from_plain(as_type(network.personal), kept[token.position]))
         model = network.model(*parts)
-        return Joined(model, self._scores(job, model, data))
+        return Joined(model, self.scores(job, model, data))
 
-    def _scores(self, job: Job, model: nn.Module, data: dict[str, Any]) -> dict[str, Evaluation]:
+    def scores(self, job: Job, model: nn.Module, data: dict[str, Any]) -> dict[str, Evaluation]:
+        """Scores a model on this site's named data. Nothing leaves."""
         if not (isinstance(job.train, LocalTraining) or job.metrics):
             return {}  # only the job's own function knows how to read its data
         held = {name: part for name, part in data.items() if count_examples(part) != 0}

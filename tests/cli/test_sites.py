@@ -89,12 +89,21 @@ def test_a_job_written_without_data_is_checked_approved_and_keeps_a_marker_at_it
     with Parties(tmp_path, tmp_path / "job.yaml", [north, south]) as parties:
         hub = parties.start("hub")
         parties.wait_for(hub, "job.yaml", 1)
+        assert_refused(hansa(*parties.arguments("hub")[:-1], "127.0.0.1:0"), "another coordinator")
         other = parties.arguments("north", tmp_path / "other.yaml")
         assert_refused(hansa(*other, "--approve", fingerprint), "was approved")
         assert_refused(hansa(*other), "`rounds` is 6 here, but 5 there")
         assert hansa(*parties.arguments("north"), "--check").status == 0
         sites = {name: parties.start(name, "--approve", fingerprint) for name in parties.files}
         assert parties.results(sites | {"hub": hub})["hub"]["rounds"] == 5
+        finished = json.loads((scores := tmp_path / "north/scores.json").read_text())
+        scores.write_text(json.dumps(finished | {"sites": {}}))  # as after a kill while the lone model trains
+        assert result_of(*parties.arguments("north"))["sites"]["north"]["alone"]["auc"]["value"] == pytest.approx(
+            finished["sites"]["north"]["alone"]["auc"]["value"], abs=0.01
+        )
+        assert_refused(hansa(*parties.arguments("north")[:-1], south), "has changed")
+        write(south, [*read(south), read(south)[0] | {"age": "old"}])
+        assert_refused(hansa(*parties.arguments("south"), "--check"), "line 92", "old")
     held = [tmp_path / "hub.log", *(path for path in (tmp_path / "hub").rglob("*") if path.is_file())]
     everything = b"".join(path.read_bytes() for path in held)
     assert b"basic" in everything and MARKER.encode() not in everything
@@ -117,7 +126,8 @@ def load(path):
 def test_a_python_job_runs_unchanged_and_its_code_is_in_the_fingerprint(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     files, code, job = two_sites(tmp_path), tmp_path / "shared_code.py", tmp_path / "job.yaml"
-    code.write_text(OWN_CODE)
+    code.write_text("import shared_helper" + OWN_CODE)
+    (tmp_path / "shared_helper.py").write_text("")
     job.write_text(
         "model: shared_code:network\nload: shared_code:load\nsites: [south.csv, north.csv]\nrounds: 4\n"
         "train: {loss: cross_entropy, optimizer: {name: SGD, lr: 0.5}}"
@@ -128,8 +138,9 @@ def test_a_python_job_runs_unchanged_and_its_code_is_in_the_fingerprint(tmp_path
     assert_same_weights(tmp_path / "south", tmp_path / "simulated")
     assert results["south"]["sites"]["south"]["federated"]["accuracy"]["rows"] == 90
     before = result_of("explain", job)["fingerprint"]
-    code.write_text(OWN_CODE + "# changed")
+    (tmp_path / "shared_helper.py").write_text("# changed")
     assert result_of("explain", job)["fingerprint"] != before
+    assert "shared_code.py, shared_helper.py" in hansa("explain", job).out
 
 
 def test_keys_are_made_where_they_are_used_and_one_site_is_changed_without_the_others(tmp_path):

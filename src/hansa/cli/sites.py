@@ -37,18 +37,11 @@ def explain(job: Path, /, *, json: bool = False) -> None:
         job: The job file.
         json: Print it as one JSON object.
     """
+    from hansa.launch.explanation import explained
     from hansa.launch.job_yaml import read_job
-    from hansa.launch.manifests import job_without_data, manifest_of
-    from hansa.privacy import Spent
+    from hansa.launch.manifests import manifest_of
 
-    manifest = manifest_of(file := read_job(job), built := job_without_data(file))
-    if json:
-        return print(manifest.to_json())
-    print(inert(str(manifest)), end="\n\n")
-    if budget := built.privacy:
-        limit = Spent(budget.epsilon, budget.delta, budget.unit)
-        return print(f"The job's privacy budget is {limit}. A site stops answering when that is spent.")
-    return print("The job has no privacy budget, so nothing bounds what these values reveal of a row.")
+    print(manifest_of(read_job(job)).to_json() if json else inert(explained(read_job(job))))
 
 
 def ledger(file: Path, /, *, delta: float = 1e-5) -> None:
@@ -148,6 +141,8 @@ def join(
     show_log()
     if check:
         joining.check()
-        say("The connection, the certificate, the job and the data are in order.")
+        say(
+            "The connection, the certificate, the job and the data are in order. Columns are compared when all have joined."
+        )
     else:
         finish(joining.join, site.out, json, _AGAIN)

@@ -15,11 +15,14 @@ class Secure:
 
     `quorum` is the fewest sites over which a sum may be opened. Each site enforces it from its own copy of the job.
     Without one, a coordinator opens sums of three sites or more unless there are only two, and a site enforces two.
+    A site also refuses a sum in which a coordinator that lies, and `colluders` sites, could single it out.
     """
 
     quorum: int | None = None
+    colluders: int = 0
 
     def __post_init__(self) -> None:
+        require_count("colluders", self.colluders, least=0)
         if self.quorum is not None:
             require_count("quorum", self.quorum, least=2)
 

@@ -68,7 +68,8 @@ def table_plan(file: JobFile, preparation: Preparation) -> Plan:
     if file.train is None:
         given = {name: part for name, part in settings.items() if name != "privacy"}
         settings = _default_training(file, preparation, rounds) | given
-    job = _with_algorithm(Job(**settings | {"task": models.task_of(preparation)}), file, parts)
+    settings["task"] = models.task_of(preparation)
+    job = _with_algorithm(Job(**settings), file, parts)
 
     validates = not budget and preparation.rows * file.table.held_out >= _FEWEST_TO_VALIDATE
     options: dict[str, Any] = {"keep": "best" if validates else "last"}

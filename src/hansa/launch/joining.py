@@ -1,15 +1,14 @@
 """Runs a job file as one real site."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import safetensors.torch
 
 from hansa.data.clients import count_examples
-from hansa.data.tables import Table, column_key, quoted
+from hansa.data.tables import Table, quoted
 from hansa.errors import InputError
 from hansa.job import Job
 from hansa.launch import tables
@@ -26,9 +25,8 @@ from hansa.learning.folder import RunFolder
 from hansa.prepare import Preparation
 from hansa.runtime.messages import MANIFEST, TRAIN, VALIDATION
 from hansa.runtime.participant import Participant
-from hansa.site import Joined, Site
-
-_Ended = tuple[Outcome, Callable[[], SiteOutcome]]  # the site's own part may take long, so it is made after leaving
+from hansa.site import Site
+from hansa.tabular.rows import SiteRows
 
 
 @dataclass(frozen=True)
@@ -57,47 +55,57 @@ class Joining:
         data: Any = self._table() if self.file.table else self._loaded()
         self.site.require_room(manifest, job)
         connection = self.site.connected(manifest, job.privacy)
-        if store.holds(self.file) and (outcome := store.outcome()):
+        is_file = self.data is not None and tables.path_of(self.data).is_file()
+        digests = {self.site.name: tables.digest(self.data, self.file.table) if self.data and is_file else ""}
+        if store.holds(self.file):
+            store.require_same_inputs(digests)
+        if outcome := store.outcome():
             self.reporter.notice(f"{store.path} holds this job's finished run; to run it again, choose another --out")
-            return outcome
-        self.reporter.notice(f"{self.site.name} joins job {manifest.fingerprint} at {self.site.url}")
-        with connection as participant:
-            participant.serve({}, {}, MANIFEST)  # returns once the coordinator is found to run the same job
-            store.begin_or_go_on(self.file)
-            outcome, own = (self._on_table if self.file.table else self._on_own_data)(participant, data, store)
-            if job.privacy:  # by the site's own ledger, not the coordinator's word
-                outcome = replace(outcome, privacy=self.site.meter(manifest, job.privacy).spent)
-            store.keep_outcome(outcome)  # now, as the coordinator may leave once this site has
-        store.keep_outcome(outcome := replace(outcome, sites={self.site.name: own()}))
+        else:
+            self.reporter.notice(f"{self.site.name} joins job {manifest.fingerprint} at {self.site.url}")
+            with connection as participant:
+                participant.serve({}, {}, MANIFEST)  # returns once the coordinator is found to run the same job
+                store.begin_or_go_on(self.file)
+                store.keep_inputs(digests)
+                outcome = self._take_part(participant, data, store)
+                if job.privacy:  # by the site's own ledger, not the coordinator's word
+                    outcome = replace(outcome, privacy=self.site.meter(manifest, job.privacy).spent)
+                store.keep_outcome(outcome)  # now, as the coordinator may leave once this site has
+        if not outcome.sites:
+            store.keep_outcome(outcome := replace(outcome, sites={self.site.name: self._own_scores(data, store)}))
         return outcome
 
-    def _on_table(self, participant: Participant, table: Table, store: Store) -> _Ended:
-        assert self.file.table and self.data
-        store.require_same_inputs(digests := {self.site.name: tables.digest(self.data, self.file.table)})
-        preparation = self._checked(participant.serve(preparing(self.file), {TRAIN: table}, PREPARATION))
-        plan = table_plan(self.file, preparation)
-        rows = rows_of(table, self.file, preparation, plan, self.reporter)
-        store.keep_inputs(digests)
-        store.keep_preparation(preparation)
-        outcome, joined = self._train(participant, plan.job, {TRAIN: rows.training, VALIDATION: rows.held_out})
-        federated = joined.scores[VALIDATION].pooled if VALIDATION in joined.scores else {}
-        alone = Alone(self.file, preparation, self.reporter, is_wanted=not self.file.privacy)
-        return outcome, partial(alone.beside, federated, self.site.name, rows)
-
-    def _on_own_data(self, participant: Participant, data: dict[str, Any], store: Store) -> _Ended:
-        outcome, joined = self._train(participant, python_plan(self.file).job, data)
-        scores = joined.scores.get(VALIDATION) or joined.scores.get(TRAIN)
-        counts = [count_examples(data.get(name, ())) or 0 for name in (TRAIN, VALIDATION)]
-        return outcome, lambda: SiteOutcome(counts[0], counts[1], scores.pooled if scores else {}, {}, {})
-
-    def _train(self, participant: Participant, job: Job, data: dict[str, Any]) -> tuple[Outcome, Joined]:
-        announced = participant.serve(job.computations, data, OUTCOME)
-        joined = self.site.train(participant, job, data)
-        RunFolder(self.site.out).write_model("model.safetensors", joined.model)
+    def _take_part(self, participant: Participant, data: Any, store: Store) -> Outcome:
+        if self.file.table:
+            store.keep_preparation(self._checked(participant.serve(preparing(self.file), {TRAIN: data}, PREPARATION)))
+        job, named = self._job_and_data(data, store, self.reporter)
+        announced = participant.serve(job.computations, named, OUTCOME)
+        RunFolder(self.site.out).write_model("model.safetensors", self.site.train(participant, job, named).model)
         try:
-            return Outcome.from_json(announced), joined
+            return replace(Outcome.from_json(announced), sites={})
         except (TypeError, msgspec.ValidationError):
             raise InputError("the coordinator's summary cannot be read; use the same version of Hansa") from None
+
+    def _job_and_data(self, data: Any, store: Store, reporter: Reporter | None) -> tuple[Job, dict[str, Any]]:
+        if not (preparation := store.preparation()):
+            return python_plan(self.file).job, data
+        plan = table_plan(self.file, preparation)
+        rows = rows_of(data, self.file, preparation, plan, reporter)
+        return plan.job, {TRAIN: rows.training, VALIDATION: rows.held_out}
+
+    def _own_scores(self, data: Any, store: Store) -> SiteOutcome:
+        """Works from the stored model, so that it can be done after leaving, and again after a kill."""
+        job, named = self._job_and_data(data, store, None)
+        model = job._network.model()
+        model.load_state_dict(safetensors.torch.load_file(store.path / "model.safetensors"))
+        found = self.site.scores(job, model, named)
+        evaluation = found.get(VALIDATION) or (None if self.file.table else found.get(TRAIN))
+        federated = evaluation.pooled if evaluation else {}
+        if preparation := store.preparation():
+            alone = Alone(self.file, preparation, self.reporter, is_wanted=not self.file.privacy)
+            return alone.beside(federated, self.site.name, SiteRows(named[TRAIN], named[VALIDATION]))
+        training, held_out = (count_examples(named.get(name, ())) or 0 for name in (TRAIN, VALIDATION))
+        return SiteOutcome(training, held_out, federated, {}, {})
 
     def _table(self) -> Table:
         assert self.file.table
@@ -106,6 +114,8 @@ class Joining:
         table = tables.read(self.data, self.file.table)
         if not table[self.file.table.label].is_filled.any():
             raise InputError(f"{table.source} has no row with a label in {quoted(self.file.table.label)}")
+        if not self.file.privacy:  # under a budget, a stray cell counts as missing
+            tables.require_readable(table, columns_of(self.file))
         return table
 
     def _loaded(self) -> dict[str, Any]:
@@ -120,10 +130,7 @@ class Joining:
         """The preparation decides which cells reach the model, so it must keep to the job."""
         assert self.file.table
         preparation, columns = Preparation.from_json(str(announced)), columns_of(self.file)
-        label = column_key(columns.label)
-        used = {column_key(part.column) for part in preparation.parts}
-        if column_key(preparation.label.column) != label or used & {label, *columns.unused_keys}:
-            raise InputError("the coordinator asks for a column that the job leaves out; ask who runs it")
+        columns.require_allowed(preparation.label.column, (part.column for part in preparation.parts))
         if preparation.width > self.file.table.most_features:
             raise InputError("the coordinator asks for more features than the job allows; ask who runs it")
         if self.file.privacy and self.file.privacy.clients not in (None, preparation.sites):

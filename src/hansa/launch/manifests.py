@@ -1,6 +1,7 @@
 """The manifest of a job file. Every party derives it from its own copy, with no data."""
 
-import sys
+from contextlib import suppress
+from modulefinder import ModuleFinder
 from pathlib import Path
 from types import SimpleNamespace
 from typing import cast
@@ -27,7 +28,7 @@ def manifest_of(file: JobFile, job: Job | None = None) -> Manifest:
     else:
         manifest = job.manifest()
         flows, settings = manifest.flows, settings | {"built": manifest.settings}
-    return Manifest(settings | {"sources": hash_sources(_sources(file))}, flows)
+    return Manifest(settings | {"sources": _hashed_sources(file)}, flows)
 
 
 def job_without_data(file: JobFile) -> Job:
@@ -44,8 +45,14 @@ def preparing(file: JobFile) -> dict[str, Computation]:
     return {PREPARATION: agreement_of(file)}
 
 
-def _sources(file: JobFile) -> set[str]:
-    """Lists the job's own modules, which building it has imported, and the files that it lists."""
-    modules = [reference.partition(":")[0].removesuffix(".py") for reference in references(agreed_settings(file))]
-    paths = [getattr(sys.modules.get(module), "__file__", None) for module in modules]
-    return {path for path in paths if path and file.code and Path(path).is_relative_to(file.code)} | set(file.sources)
+def _hashed_sources(file: JobFile) -> dict[str, str]:
+    """Hashes the job's own modules, all that they import from its folder, and the files that it lists."""
+    hashes = hash_sources(file.sources)
+    if file.code:
+        finder = ModuleFinder(path=[file.code], excludes=["hansa"])
+        for reference in references(agreed_settings(file)):
+            with suppress(ImportError):  # it is installed, and not in the job's folder
+                finder.import_hook(reference.partition(":")[0].removesuffix(".py"))
+        for path in sorted(filter(None, (getattr(module, "__file__", None) for module in finder.modules.values()))):
+            [hashes[Path(path).relative_to(file.code).as_posix()]] = hash_sources([path]).values()
+    return hashes

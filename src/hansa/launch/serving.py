@@ -5,16 +5,20 @@ from pathlib import Path
 import msgspec
 
 from hansa.errors import InputError, NoClientsError
+from hansa.files import exclusive
 from hansa.launch import tables
 from hansa.launch.building import Plan, python_plan, table_plan, trackers_of
 from hansa.launch.job_file import JobFile
 from hansa.launch.manifests import OUTCOME, PREPARATION, manifest_of
 from hansa.launch.outcome import Outcome, Reporter, scored, telling_absences
-from hansa.launch.protection import agreed, tell_of_protection
+from hansa.launch.protection import agreed, budget_of, tell_of_protection
 from hansa.launch.store import Store
 from hansa.launch.table_sites import inherited
 from hansa.learning.folder import RunFolder
+from hansa.learning.spending import run_meter
+from hansa.prepare import Preparation
 from hansa.runtime.coordinator import Coordinator
+from hansa.wire.identity import Identity
 
 
 def serve(file: JobFile, identity: Path, listen: str, out: Path, reporter: Reporter) -> Outcome:
@@ -23,7 +27,13 @@ def serve(file: JobFile, identity: Path, listen: str, out: Path, reporter: Repor
         identity, listen, quorum=file.quorum, deadline=file.deadline, manifest=manifest, sites=_enrolled(out)
     )
     tell_of_protection(file, len(sites.sites), reporter)
-    with sites:
+    if revoked := set(sites.sites).difference(Identity.load(identity).sites()):
+        reporter.notice(
+            f"{', '.join(sorted(revoked))} began this run and is now revoked; it can go on only with --quorum"
+        )
+    store.holds(file)
+    out.mkdir(parents=True, exist_ok=True)
+    with exclusive(out / ".serve.lock", f"another coordinator is running in {out}; stop it first"), sites:
         store.begin_or_go_on(file)
         reporter.notice(f"job {manifest.fingerprint} waits on port {sites.port} for {', '.join(sites.sites)}")
         plan = _prepared(file, sites, store, reporter) if file.table else python_plan(file)
@@ -47,9 +57,15 @@ def _enrolled(out: Path) -> list[str] | None:
     return RunFolder(out).settings()["sites"].get("names") if (out / "run.json").exists() else None
 
 
+def _agreed(file: JobFile, sites: Coordinator, store: Store) -> Preparation:
+    if budget := budget_of(file):  # the sites pay for every attempt, so the run must count each too
+        run_meter(store.path, budget).charge(budget.earlier)
+    return agreed(file, sites)
+
+
 def _prepared(file: JobFile, sites: Coordinator, store: Store, reporter: Reporter) -> Plan:
     assert file.table
-    preparation = store.preparation() or inherited(file) or agreed(file, sites)
+    preparation = store.preparation() or inherited(file) or _agreed(file, sites, store)
     if preparation.width > file.table.most_features:
         raise InputError(
             f"the columns make {preparation.width:,} features; raise `table.most_features`, or ignore some"

@@ -65,7 +65,8 @@ class Store:
         with suppress(FileNotFoundError):
             stored = self._read("inputs.json", _Inputs).sha256
             if changed := [site for site in stored | digests if stored.get(site) != digests.get(site)]:
-                raise InputError(f"the file of site {changed[0]} has changed, or `table` has; start a new run")
+                what = "has changed, or `table` has" if stored.keys() == digests.keys() else "is not of this run"
+                raise InputError(f"the file of site {changed[-1]} {what}; start a new run in another folder")
 
     def keep_inputs(self, digests: dict[str, str]) -> None:
         self._write_json("inputs.json", _Inputs(VERSION, digests))

@@ -51,7 +51,7 @@ class TableSites:
         return {site: alone.beside(together.get(site, {}), site, rows) for site, rows in self.rows.items()}
 
 
-def rows_of(table: Table, file: JobFile, preparation: Preparation, plan: Plan, reporter: Reporter) -> SiteRows:
+def rows_of(table: Table, file: JobFile, preparation: Preparation, plan: Plan, reporter: Reporter | None) -> SiteRows:
     assert file.table
     if file.privacy:
         features, labels = private_pair(table, preparation)

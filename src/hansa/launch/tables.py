@@ -8,7 +8,8 @@ from typing import Any
 from hansa.data.tables import Table, quoted, read_table
 from hansa.launch.job_file import Spelling, TableFile, TableSection
 from hansa.launch.outcome import Reporter
-from hansa.prepare import Preparation
+from hansa.prepare import Columns, Preparation
+from hansa.prepare.survey import Profile, survey
 
 
 def path_of(entry: str | TableFile) -> Path:
@@ -25,10 +26,11 @@ def read(entry: str | TableFile, spelling: Spelling) -> Table:
     return read_table(path_of(entry), **reading_options(spelling, entry))
 
 
-def labelled(table: Table, preparation: Preparation, reporter: Reporter) -> Table:
+def labelled(table: Table, preparation: Preparation, reporter: Reporter | None) -> Table:
     table, notices = preparation.labelled(table)
     for notice in notices:
-        reporter.notice(notice)
+        if reporter:
+            reporter.notice(notice)
     return table
 
 
@@ -44,8 +46,19 @@ def tell(preparation: Preparation, reporter: Reporter) -> None:
         reporter.notice(f"{label} is predicted as a number")
 
 
-def digest(entry: str | TableFile, table: TableSection) -> str:
+def require_readable(table: Table, columns: Columns) -> None:
+    """Finds the stray cells that would stop every site once preparation has begun."""
+    for profile in map(Profile._make, survey(table, columns)):
+        if (
+            profile.kind in ("number", "date")
+            and profile.variety != "unique"
+            and profile.name != table[columns.label].name
+        ):
+            (table[profile.name].numbers if profile.kind == "number" else table[profile.name].dates)()
+
+
+def digest(entry: str | TableFile, table: TableSection | None) -> str:
     """Hashes a file, and the settings that decide which of its rows are held out."""
-    settings = json.dumps([table.label, table.id, table.ignore, table.held_out]).encode()
+    settings = json.dumps(table and [table.label, table.id, table.ignore, table.held_out]).encode()
     with path_of(entry).open("rb") as file:
         return hashlib.file_digest(file, lambda: hashlib.sha256(settings)).hexdigest()

@@ -9,14 +9,16 @@ from typing import Any
 
 from hansa.core.cohort import Cohort, Remote, Runtime
 from hansa.core.process import MeasuredProcess
-from hansa.errors import NoClientsError
+from hansa.errors import HansaError, NoClientsError
 from hansa.learning.evaluation import Evaluator
 from hansa.learning.folder import RunFolder
 from hansa.learning.history import Criterion, Record, plain
 from hansa.learning.run import Progress
 from hansa.learning.spending import Spending
 from hansa.local.network import SLOTS
+from hansa.privacy.metering import SPENT
 
+_MOST_SKIPPED = 5
 _CHECKPOINT_SECONDS = 5.0
 _CHECKPOINT_SHARE = 0.05  # of the time, at most
 
@@ -44,7 +46,7 @@ class Driver:
         progress = self._reopened(progress, history, rounds)
         if self.spending:
             self.spending.begin(rounds - progress.round)
-        due = time.monotonic() + _CHECKPOINT_SECONDS
+        first, due = len(history), time.monotonic() + _CHECKPOINT_SECONDS
         try:
             while progress.round < rounds and not self.has_stopped(history):
                 state, record = self._round(progress.state, progress.round + 1, rounds)
@@ -65,10 +67,18 @@ class Driver:
                     self._release(progress)
                 elif not self.folder:
                     self._release(progress)
+                self._require_progress(history[max(first, len(history) - _MOST_SKIPPED) :])
         finally:
             if self.folder:
                 self.folder.save(progress)
         return self._ranked(progress, history[-1]) if history else progress, history
+
+    def _require_progress(self, latest: Sequence[Record]) -> None:
+        """An outage must not use up the rounds of a run between real sites."""
+        if isinstance(self.sites, Remote) and sum(bool(record.skipped) for record in latest) == _MOST_SKIPPED:
+            raise HansaError(
+                f"{_MOST_SKIPPED} rounds in a row were skipped, as {latest[-1].skipped}; mend that, and resume"
+            )
 
     def _is_extra(self, record: Record, rounds: int) -> bool:
         """The last round is always scored. A checkpoint must not count that, in case the run is made longer."""
@@ -91,6 +101,8 @@ class Driver:
     def has_stopped(self, history: Sequence[Record]) -> bool:
         if self.spending and not self.spending.affords(len(history) + 1):
             return True
+        if history and history[-1].skipped and SPENT in history[-1].absent.values():
+            return True  # a site that restarted has paid for some round twice
         return bool(history and self.stop and self.stop(history))
 
     def _is_due(self, round: int, due: float) -> bool:

@@ -1,6 +1,5 @@
 """A run's folder. docs/runs.md describes the format."""
 
-import fcntl
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +10,7 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from hansa.errors import InputError
-from hansa.files import PathLike, atomic_write
+from hansa.files import PathLike, atomic_write, exclusive
 from hansa.learning.history import Record
 from hansa.learning.run import Progress, Run
 from hansa.learning.settings import differences
@@ -40,11 +39,7 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file; a run needs a folder")
         self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / ".lock").open("a") as lock:
-            try:
-                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # ends with the process, and no worker inherits it
-            except OSError:
-                raise InputError(f"another process is running in {self.path}; wait for it, or stop it") from None
+        with exclusive(self.path / ".lock", f"another process is running in {self.path}; wait for it, or stop it"):
             self._begin(settings)
             yield
 

@@ -1,7 +1,7 @@
 """A round under a privacy budget. Only the update leaves a client: no count, loss, buffer or reason to withdraw."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from hansa.aggregate import Aggregator
@@ -14,6 +14,7 @@ from hansa.core.securing import secured_process
 from hansa.core.state import key, round_number, scope, state
 from hansa.core.types import CLIENTS, SERVER
 from hansa.core.value import Value, apply, value, zip_at
+from hansa.errors import InputError
 from hansa.learning.client import Trained, scheduled
 from hansa.learning.finalizers import Finalizer
 from hansa.learning.mechanisms import Mechanism
@@ -37,8 +38,13 @@ class PrivateAlgorithm:
 
     def process(self, seed: int, secure: bool | Secure) -> MeasuredProcess:
         """Where clients share out the noise, each refuses to open a sum over too few of them."""
-        if (setting := Secure.of(secure)) and self.mechanism.quorum > setting.enforced:
-            secure = replace(setting, quorum=self.mechanism.quorum)
+        if (setting := Secure.of(secure)) and (quorum := self.mechanism.quorum) > 1:
+            budget = self.mechanism.privacy
+            if (budget.clients or 1) - 2 * budget.dropouts <= budget.colluders:
+                raise InputError(
+                    "a secure sum withstands fewer `colluders` than `clients - 2 * dropouts`; lower either"
+                )
+            secure = Secure(max(quorum, setting.enforced), max(budget.colluders, setting.colluders))
         return secured_process(MeasuredProcess.traced(self.round, {"data": DATA}, seed), secure)
 
     def round(self, data: Value) -> dict[str, Any]:

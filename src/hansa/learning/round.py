@@ -53,7 +53,7 @@ class Algorithm:
         if not isinstance(trained, Trained):
             raise DefinitionError("`work` must return what `client.train` gave, changed with `dataclasses.replace`")
         weight = client.weight(trained)
-        with about("the model's update, its weight, or a measure of it"):
+        with about("the model's update, or a number that goes with it, such as its weight"):
             update = self.aggregate(trained.update, weight)
         with scope("finalize"):
             weights.set(self.finalize(weights.value, update))

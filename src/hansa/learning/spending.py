@@ -8,7 +8,7 @@ from hansa.core.cohort import Cohort, Remote, Runtime
 from hansa.errors import InputError
 from hansa.files import PathLike
 from hansa.learning.mechanisms import Central, Mechanism
-from hansa.privacy import Ledger, Meter
+from hansa.privacy import Ledger, Meter, Privacy
 from hansa.privacy.accounting import Release
 from hansa.privacy.cohorts import Metered, meters_for
 
@@ -24,8 +24,7 @@ class Spending:
             raise InputError("real sites keep their own ledgers; leave `ledgers` out")
         if isinstance(mechanism, Central):
             _require_central(sites, ledgers)
-        ledger = Ledger(None if out is None else Path(out, "ledger.jsonl"))
-        self.mechanism, self.meter = mechanism, Meter(ledger, "run", privacy)
+        self.mechanism, self.meter = mechanism, run_meter(out, privacy)
         self._site_meters = meters_for(ledgers, sites, f"training {secrets.token_hex(8)}", privacy)
         self._has_begun = False
 
@@ -47,6 +46,10 @@ class Spending:
         """A period is paid for as it starts, and again by a run that resumes within it."""
         is_paid = self._has_begun and (round - 1) % self.mechanism.period
         return () if is_paid else self.mechanism.releases(self.mechanism.multiplier)
+
+
+def run_meter(out: PathLike | None, privacy: Privacy) -> Meter:
+    return Meter(Ledger(None if out is None else Path(out, "ledger.jsonl")), "run", privacy)
 
 
 def _require_central(sites: Runtime, ledgers: Mapping[str, Ledger]) -> None:

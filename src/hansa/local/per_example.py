@@ -34,14 +34,14 @@ def zeros(model: nn.Module) -> Weights:
 
 
 def one_by_one(model: nn.Module, loss: Loss | None, rows: Iterable[Callable[[], Any]], bound: float) -> Weights:
-    """Each of `rows` fetches a batch of one. No row's randomness or buffers depend on the rows before it."""
+    """Each of `rows` fetches a batch of one. Whatever a row writes into the model is undone before the next."""
     parameters, total = trainable(model), zeros(model)
-    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    before = {name: tensor.detach().clone() for name, tensor in tensors_of(model).items()}
     for fetch in rows:
         randomness.seed_globals(secrets.randbits(63), next(iter(total.values())).device)
         gradient = torch.autograd.grad(batch_loss(model, loss, fetch()), [*parameters.values()], materialize_grads=True)
         _add_clipped(total, {name: part.to_dense()[None] for name, part in zip(total, gradient, strict=True)}, bound)
-        load(tensors_of(model), buffers)
+        load(tensors_of(model), before)
     return total
 
 
@@ -125,4 +125,5 @@ def _squared_norms(rows: Tensor) -> Tensor:
 
 
 def _factors(squared_norms: Any, bound: float) -> Tensor:
-    return (bound / squared_norms.sqrt()).clamp(max=1).nan_to_num(0)
+    factors = (bound / squared_norms.sqrt()).clamp(max=1).nan_to_num(0)
+    return factors.where(factors >= torch.finfo(torch.float32).tiny, 0)  # a smaller one could be rounded up, by half

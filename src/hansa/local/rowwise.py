@@ -43,8 +43,8 @@ class RowwiseGraph:
         self.layers = [node.target for node in calls if _is_trained(self.module.get_submodule(node.target))]
         self.drops = any(_dropout_share(node, self.module) for node in self.module.graph.nodes)
         _require_one_use_each(model, [self.module.get_submodule(name) for name in self.layers])
-        self.flat_layers = self._try_out(copy_of(model), example)
         self._forward = self._rewritten()
+        self.flat_layers = self._try_out(copy_of(model), example)
 
     def __call__(
         self, linear: Callable[[str, Tensor], Tensor], drop: Callable[[Tensor, float], Tensor], *inputs: Tensor
@@ -74,12 +74,22 @@ class RowwiseGraph:
         torch.default_generator.manual_seed(0)
         if not isinstance(together, Tensor) or not _close(together, model.train()(*(part.clone() for part in inputs))):
             raise Unfit("the traced model does not return the model's one tensor")
-        forward = self._rewritten()
-        stand_ins = (lambda name, rows: self.module.get_submodule(name)(rows), lambda rows, _: rows)
-        apart = [forward(*stand_ins, *half) for half in zip(*(part.split(4) for part in inputs), strict=True)]
-        if not _close(forward(*stand_ins, *inputs), torch.cat(apart)):
+        apart = [self._seen_by_layers(half) for half in zip(*(part.split(4) for part in inputs), strict=True)]
+        if not all(map(_close, self._seen_by_layers(inputs), map(torch.cat, zip(*apart, strict=True)))):
             raise Unfit("a row's output depends on the other rows of its batch")
         return trial.flat_layers
+
+    def _seen_by_layers(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Gives each layer's input, and the output. The weights are random, as real ones might hide a path."""
+        seen, draw = [], torch.Generator().manual_seed(0)
+
+        def linear(name: str, rows: Tensor) -> Tensor:
+            seen.append(rows)
+            shape = self.module.get_parameter(f"{name}.weight").shape
+            return rows @ (torch.randn(shape, generator=draw).to(rows) / shape[1] ** 0.5).T
+
+        output = self._forward(linear, lambda rows, _: rows, *inputs)
+        return [*seen, output]
 
 
 class _Trial(fx.Interpreter):

@@ -63,7 +63,7 @@ def agreement(columns: Columns, site_name: Callable[[int], str] = str, *, secure
     def prepare(tables: Value) -> Value:
         def at_sites(step: Callable[..., Any], returns: Type, *sent: Value) -> Value:
             arguments = (operators.client_number(), tables, *sent)
-            return operators.map(partial(_on_labelled_rows, step, columns.label), *arguments, returns=returns)
+            return operators.map(partial(_on_labelled_rows, step, columns), *arguments, returns=returns)
 
         with about("each column's name, kind and number of filled cells"):
             profiles = union(at_sites(partial(survey, columns=columns), PROFILES))
@@ -92,8 +92,11 @@ class _SiteInputError(ClientError, InputError):
         return self.args[1]
 
 
-def _on_labelled_rows(step: Callable[..., Any], label: str, site: Tensor, table: Table, *sent: Any) -> Any:
+def _on_labelled_rows(step: Callable[..., Any], columns: Columns, site: Tensor, table: Table, *sent: Any) -> Any:
+    label = columns.label
     try:
+        for schema in sent[:1]:
+            columns.require_allowed(schema.label.name, (field.name for field in schema.features))
         if label in table and not (labelled := table[label].is_filled).all():
             table = table.take(labelled)
         return step(table, *sent)

@@ -1,5 +1,6 @@
 """What the user says about a table's columns."""
 
+from collections.abc import Iterable
 from typing import Literal, get_args
 
 import msgspec
@@ -34,6 +35,12 @@ class Columns(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def unused_keys(self) -> set[str]:
         return {column_key(name) for name in (self.id, *self.ignore) if name is not None}
+
+    def require_allowed(self, label: str, features: Iterable[str]) -> None:
+        """A site calls this on the columns that a coordinator names, which must keep to the job."""
+        keys = set(map(column_key, features))
+        if column_key(label) != column_key(self.label) or keys & {column_key(label), *self.unused_keys}:
+            raise InputError("the coordinator asks for a column that the job leaves out; ask who runs it")
 
     @property
     def wants_classes(self) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import msgspec
 import numpy as np
@@ -22,6 +22,12 @@ _CLIP = 10  # standard deviations: one wild cell must not swamp a gradient or a 
 class _Feature(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag_field="type", tag=str.lower):
     column: str
     kind: str
+    kinds: ClassVar[tuple[str, ...]] = ("number", "date", "text")
+
+    def __post_init__(self) -> None:
+        """A site blanks the cells that are not of this kind. A false one would let a single row raise an error."""
+        if self.kind not in self.kinds:
+            raise ValueError(f"a {type(self).__name__.lower()} feature is not made of {self.kind}")
 
     def cells(self, column: Column) -> pl.Series:
         return column.categories() if self.kind == "text" else pl.Series(quantity(column, self.kind)).fill_nan(None)
@@ -30,6 +36,7 @@ class _Feature(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag_fiel
 class Scaled(_Feature, frozen=True):
     """The standardised value, compressed first if there is a `unit`. A missing one is the mean."""
 
+    kinds = ("number", "date")
     mean: float
     scale: Positive
     unit: Positive | None = None
@@ -66,6 +73,7 @@ class OneHot(_Feature, frozen=True):
 class Hashed(_Feature, frozen=True):
     """A flag for each bucket of a hash of the value, for categories that cannot be named."""
 
+    kinds = ("text",)
     buckets: Annotated[int, msgspec.Meta(ge=1, le=1024)]
 
     @property
@@ -84,6 +92,7 @@ class Hashed(_Feature, frozen=True):
 class Cycle(_Feature, frozen=True):
     """Where a date falls in its year, week or day, as a point on a circle."""
 
+    kinds = ("date",)
     period: Literal["year", "week", "day"]
 
     @property

@@ -14,6 +14,8 @@ from hansa.privacy.accounting import Release, epsilon_of
 from hansa.privacy.budget import Privacy, Spent
 from hansa.privacy.ledger import Ledger
 
+SPENT = "has spent its privacy budget"  # why a real site is absent
+
 
 @dataclass(frozen=True)
 class Cost:

@@ -14,6 +14,7 @@ from hansa.core.graph import Guard
 from hansa.core.plain import from_plain, to_plain
 from hansa.core.steps import Host
 from hansa.errors import DefinitionError, HansaError, InputError
+from hansa.privacy.ledger import BudgetError
 from hansa.privacy.metering import Meter, cost_of
 from hansa.protocols import secure_sum
 from hansa.protocols.secure_sum.messages import Masked
@@ -168,6 +169,8 @@ def _question(plain: Any) -> Question:
 def _outcome_of(error: Exception) -> Outcome:
     if isinstance(error, RefusalError | GateError | secure_sum.RefusalError):
         return Outcome.REFUSED
+    if isinstance(error, BudgetError):
+        return Outcome.SPENT
     if isinstance(error, NotFiniteError):
         return Outcome.NOT_FINITE
     if isinstance(error, LostStateError):

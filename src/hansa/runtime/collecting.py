@@ -8,6 +8,7 @@ from hansa.core.graph import Node
 from hansa.core.plain import from_plain
 from hansa.core.steps import Host
 from hansa.errors import ClientError, HansaError, InputError
+from hansa.privacy.metering import SPENT
 from hansa.runtime.flows import in_first_answer
 from hansa.runtime.masked.rings import NOT_FINITE, Outline, united
 from hansa.runtime.masked.roll import Precedent, unpacked
@@ -67,7 +68,7 @@ class Collection:
         if not (isinstance(plain, list) and plain):
             raise InputError("the message has the wrong structure")
         (code, version), sent = parsed(plain[0], tuple[Natural, Natural]), plain[1:]
-        if not (code <= Outcome.NOT_FINITE or 0 <= code - Outcome.WITHDRAWN < len(self._exchange.guards)):
+        if not (code <= Outcome.SPENT or 0 <= code - Outcome.WITHDRAWN < len(self._exchange.guards)):
             raise InputError("its code is unknown")
         if code != Outcome.DONE:
             return code, version, []
@@ -93,6 +94,8 @@ class Collection:
             self.failures.append(kind(f"site {self._host.name(client)} {reason}"))
         elif code == Outcome.NOT_FINITE:
             reason = NOT_FINITE
+        elif code == Outcome.SPENT:
+            reason = SPENT
         elif code == Outcome.NO_DATA:
             reason = f"no {self._data} data"
         else:

@@ -180,7 +180,8 @@ class Coordinator(Remote):
         self._shared.newest |= collection.versions
         if len(clients) - len(collection.failures) < quorum:
             raise collection.failures[0]
-        if len(answers) - len(collection.failures) < quorum:
+        counted = len(clients) - len(collection.reply.absent)
+        if len(answers) - len(collection.failures) < quorum or (self.quorum and counted < quorum):
             abandon(collection.reply, clients)
         return collection
 
@@ -206,11 +207,14 @@ class Coordinator(Remote):
         hub, result, error = self._hub, self._shared.result, raised[1]
         self._shared.hub = self._shared.result = None
         if error is not None:
-            hub.close(str(error)[:500] if isinstance(error, HansaError) else type(error).__name__, self.patience)
+            hub.close(_reason_for_sites(error), self.patience)
             return
         hub.announce(RESULT, result)
         if missing := hub.close(None, self.patience + (self.deadline or math.inf)):
-            _log.warning("these sites may lack the result: %s. Resume the run to offer it again", ", ".join(missing))
+            _log.warning(
+                "these sites did not take the result now: %s. If one lacks it, start it, and then resume the run",
+                ", ".join(missing),
+            )
 
     @property
     def _hub(self) -> Hub:
@@ -221,6 +225,12 @@ class Coordinator(Remote):
     def _announce_manifest(self) -> None:
         if self._shared.manifest and self._shared.hub:
             self.announce(MANIFEST, msgspec.to_builtins(self._shared.manifest))
+
+
+def _reason_for_sites(error: object) -> str:
+    if isinstance(error, KeyboardInterrupt):
+        return "it was interrupted. When it is back, the same command goes on from here"
+    return str(error)[:500] if isinstance(error, HansaError) else type(error).__name__
 
 
 def _held(node: Node, values: PerClient | None, client: int) -> str | tuple[Any] | None:

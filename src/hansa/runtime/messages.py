@@ -60,6 +60,7 @@ class Outcome(enum.IntEnum):
     LOST_STATE = 4
     REFUSED = 5
     NOT_FINITE = 6
+    SPENT = 7
     WITHDRAWN = 100
 
 

@@ -50,8 +50,9 @@ def private_training(budget: Privacy, preparation: Preparation, *, secure: bool 
     stddev = multiplier * clip * math.sqrt(preparation.sites / (budget.honest if secure else 1))
     # A rate that falls evenly from r to zero adds up noise of r * sqrt(rounds / 3) times that of one step.
     rate = min(_WEIGHT_NOISE / (stddev / batch_size * math.sqrt(rounds / 3)), _HIGHEST_RATE)
-    train = LocalTraining(loss_for(preparation), partial(torch.optim.SGD, lr=1.0), batch_size=batch_size, steps=1)
-    finalize = AnnealedMomentum(rounds, float(f"{rate:.3g}"))
+    # The server divides. If the sites did, a coordinator could shrink their shares of the noise with a false count.
+    train = LocalTraining(loss_for(preparation), partial(torch.optim.SGD, lr=1.0), batch_size=1, steps=1)
+    finalize = AnnealedMomentum(rounds, float(f"{rate / batch_size:.3g}"))
     return {"train": train, "aggregate": aggregate.sum(), "finalize": finalize, "privacy": budget, "secure": secure}
 
 

@@ -2,7 +2,7 @@
 
 import math
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from hansa.core.secrecy import Secure
 from hansa.core.securing import secured
 from hansa.core.types import AtClients, OpaqueType, TensorType, as_type
 from hansa.core.value import Value
-from hansa.data.tables import Table
+from hansa.data.tables import Table, column_key
 from hansa.errors import ClientError, InputError
 from hansa.prepare.agreement import PREPARATION, TABLE
 from hansa.prepare.columns import Columns
@@ -93,21 +93,21 @@ def private_agreement(
         with about("the names of the columns"):
             names = union(operators.map(_column_names, tables, returns=entries_of(1)))
         begin = partial(Findings.from_names, columns=columns, declared=declared, site_name=site_name)
-        findings = _counted(tables, operators.map(begin, names, returns=_FINDINGS), columns.label, counting)
+        findings = _counted(tables, operators.map(begin, names, returns=_FINDINGS), columns, counting)
         if looks:
             first, second, lapse = looks
             request = operators.map(Findings.first_closeup, findings, returns=_CLOSEUP_REQUEST)
-            findings = _looked_at(tables, findings, request, columns.label, first, lapse)
+            findings = _looked_at(tables, findings, request, columns, first, lapse)
             findings, request = operators.map(Findings.narrowed, findings, returns=(_FINDINGS, _CLOSEUP_REQUEST))
-            findings = _looked_at(tables, findings, request, columns.label, second)
+            findings = _looked_at(tables, findings, request, columns, second)
         return operators.map(Findings.preparation, findings, returns=PREPARATION)
 
     return secured(define(prepare, {"tables": AtClients(TABLE)}), secure)
 
 
-def _counted(tables: Value, findings: Value, label: str, release: Any) -> Value:
+def _counted(tables: Value, findings: Value, columns: Columns, release: Any) -> Value:
     def noisy_census(table: Table, request: census.Request) -> Any:
-        return census.take(_labelled(table, label), label, request, release.noise)
+        return census.take(_labelled(table, columns, request.columns), columns.label, request, release.noise)
 
     request = operators.broadcast(operators.map(Findings.census_request, findings, returns=_CENSUS_REQUEST))
     with about("noisy counts of the rows, and of each column's cells by kind and size"):
@@ -115,11 +115,16 @@ def _counted(tables: Value, findings: Value, label: str, release: Any) -> Value:
     return operators.map(partial(Findings.with_census, noise=release.noise), findings, total, returns=_FINDINGS)
 
 
-def _looked_at(tables: Value, findings: Value, request: Value, label: str, release: Any, lapse: Any = None) -> Value:
+def _looked_at(
+    tables: Value, findings: Value, request: Value, columns: Columns, release: Any, lapse: Any = None
+) -> Value:
     """Without a `lapse`, no name can leave."""
 
     def noisy_closeup(table: Table, request: closeup.Request) -> Any:
-        return closeup.take(_labelled(table, label), label, request, release.noise, lapse.delta if lapse else 0)
+        asked = [*request.texts, *(window.column for window in request.windows)]
+        return closeup.take(
+            _labelled(table, columns, asked), columns.label, request, release.noise, lapse.delta if lapse else 0
+        )
 
     arguments, cost = (tables, operators.broadcast(request)), Cost((release, lapse) if lapse else (release,))
     moments, names = charged_map(noisy_closeup, *arguments, returns=as_type((_MOMENTS, entries_of(2))), cost=cost)
@@ -138,8 +143,9 @@ def _column_names(table: Table) -> Entries:
     return bounded({(name,): 0 for name in table.names})
 
 
-def _labelled(table: Table, label: str) -> Table:
-    return settled(table.take(table[label].text.is_not_null()))
+def _labelled(table: Table, columns: Columns, asked: Sequence[str]) -> Table:
+    columns.require_allowed(columns.label, (name for name in asked if column_key(name) != column_key(columns.label)))
+    return settled(table.take(table[columns.label].text.is_not_null()))
 
 
 class _Tables(InMemory):

@@ -30,6 +30,10 @@ class Roll(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def derive(self, exchange: Exchange, label: str) -> tuple[Rings, Terms]:
         if self.quorum < (enforced := setting_of(exchange).enforced):
             raise InputError(f"a quorum of {self.quorum} is below the job's own of {enforced}")
+        if 2 * self.quorum - len(self.sites) <= (colluders := setting_of(exchange).colluders):
+            raise InputError(
+                f"a quorum of {self.quorum} among {len(self.sites)} does not withstand {colluders} colluders"
+            )
         rings = Rings(masked_reducers(exchange), self.outlines, len(self.sites))
         return rings, Security(quorum=self.quorum).terms(label, self.sites, rings.segments)
 
