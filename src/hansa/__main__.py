@@ -1,4 +1,4 @@
-from hansa.cli import main
+from hansa.cli import program
 
 if __name__ == "__main__":
-    main()
+    program()

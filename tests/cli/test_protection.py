@@ -61,3 +61,21 @@ def test_a_budget_that_means_nothing_is_refused(tmp_path, options):
 def test_a_median_cannot_be_masked(tmp_path):
     (job := tmp_path / "job.yaml").write_text("table: {label: churn}\nsecure: true\naggregate: median")
     assert_refused(hansa("explain", job), "secure")
+
+
+def test_a_label_that_the_noise_hides_is_refused_and_not_guessed(tmp_path):
+    site = write(tmp_path / "few.csv", [{"x": n, "price": 200_000.5 + 1000 * n} for n in range(20)])
+    train = "train", site, "--label", "price", "--epsilon", 0.5, "--rounds", 1, "--out"
+    results = [hansa(*train, tmp_path / str(attempt)) for attempt in range(8)]
+    assert sum(result.status == 2 and "privacy.declared" in result.err for result in results) >= 4
+
+
+def test_under_a_budget_new_rows_are_read_as_the_training_rows_were(tmp_path):
+    rows = [{"dose": dose, "ill": "yes"} for dose in ("3,525", "2,5", "high")]
+    write(tmp_path / "site.csv", rows, delimiter=";")
+    declared = "{bounds: {dose: [0, 9]}, classes: [no, yes], complete: true}"
+    (job := tmp_path / "job.yaml").write_text(
+        f"table: {{label: ill}}\nsites: site.csv\nrounds: 1\nprivacy: {{epsilon: 1, declared: {declared}}}"
+    )
+    assert "unless you add --decimal ," in hansa("run", job, "--out", tmp_path / "run").err
+    assert hansa("predict", tmp_path / "run", tmp_path / "site.csv", "--out", tmp_path / "scores.csv").status == 0

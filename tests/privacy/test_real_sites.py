@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from federation import NAMES, Federation, assert_same_model, make_data, make_job
 
-from hansa import HansaError, InputError, Ledger, Privacy
+from hansa import InputError, Ledger, Privacy
 
 
 def private_job(unit="record", secure=False):
@@ -30,7 +30,7 @@ def test_each_site_charges_its_own_ledger_and_sends_no_scores(tmp_path, unit, se
 def test_a_site_refuses_a_coordinator_that_asks_for_more_than_the_budget(tmp_path):
     federation, job = Federation(tmp_path), private_job()
     federation.join(job, make_data())
-    with pytest.raises(HansaError), federation.coordinator() as sites:
+    with federation.coordinator() as sites:
         job.run(sites, 2)
-        job.run(sites, 1)
+        assert "has spent its privacy budget" in job.run(sites, 1).history[0].skipped
     assert [Ledger(tmp_path / name / "ledger.jsonl").releases() for name in NAMES] == [job.releases] * 4

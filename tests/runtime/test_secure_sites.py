@@ -171,9 +171,9 @@ def test_sites_charge_their_ledgers_and_stop_a_coordinator_that_asks_beyond_the_
     assert all(joined.result(20) for joined in joins.values())
     assert federation.site("east").meter(job.manifest(), job.privacy).spent.epsilon == pytest.approx(2.0, rel=0.02)
     joins = join(federation, job, data)
-    with pytest.raises(hansa.HansaError, match="own log"):
-        run_on(federation, job, 3)
-    assert "spent its privacy budget" in str(joins["east"].exception(20))
+    [refused] = run_on(federation, job, 3).history
+    assert refused.skipped and set(refused.absent.values()) == {"has spent its privacy budget"}
+    assert all(joined.result(20) for joined in joins.values())
 
 
 def test_a_site_serves_no_noisy_step_without_a_budget_to_charge(federation):

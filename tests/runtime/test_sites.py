@@ -181,7 +181,7 @@ def test_stopping_a_run_ends_a_site_in_an_endless_loop(federation):
             time.sleep(0.01)
 
     joins = federation.join(job := hansa.Job(make_model, step, weighted=False), scripted(east=endless))
-    with pytest.raises(KeyboardInterrupt), federation.coordinator(quorum=1, deadline=0.2) as sites:
+    with pytest.raises(KeyboardInterrupt), federation.coordinator(quorum=1, deadline=1) as sites:
         job.run(sites, 1000, stop=lambda history: began.is_set())
         raise KeyboardInterrupt
     assert all(isinstance(join.exception(20), hansa.StoppedError) for join in joins.values())
@@ -218,3 +218,10 @@ def test_a_site_runs_only_the_job_that_was_approved(federation):
     assert "blocked" in blocked and len(refused["sent"]) == 1
     listed = [flow.most_bytes for flow in job.manifest().flows if flow.step == "training"]
     assert [entry["bytes"] for entry in answered["sent"][1:]] == listed
+
+
+def test_an_outage_does_not_use_up_the_rounds(federation):
+    job, out = make_job(), federation.folder / "run"
+    with pytest.raises(hansa.HansaError, match="5 rounds in a row were skipped"):
+        job.run(federation.coordinator(deadline=0.05), 100, out=out)
+    assert len((out / "rounds.jsonl").read_text().splitlines()) == 5

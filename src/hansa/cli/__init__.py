@@ -1,5 +1,6 @@
 """The `hansa` command. Each command imports what it needs when it runs, so that help does not wait for PyTorch."""
 
+import gc
 import io
 import signal
 import sys
@@ -32,6 +33,15 @@ for title, commands in _COMMANDS.items():
             app.command(command)
         else:
             app.command(command, group=group, sort_key=order)
+
+
+def program() -> None:
+    """Is `main` as a process of its own."""
+    gc.set_threshold(50_000)  # importing PyTorch makes a million objects, and the collector would visit them often
+    try:
+        main()
+    finally:
+        gc.freeze()  # and once more at exit
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

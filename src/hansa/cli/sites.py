@@ -141,8 +141,6 @@ def join(
     show_log()
     if check:
         joining.check()
-        say(
-            "The connection, the certificate, the job and the data are in order. Columns are compared when all have joined."
-        )
+        say("The connection, certificate, job and data are in order. Columns are compared when all have joined.")
     else:
         finish(joining.join, site.out, json, _AGAIN)

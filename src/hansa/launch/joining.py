@@ -114,7 +114,9 @@ class Joining:
         table = tables.read(self.data, self.file.table)
         if not table[self.file.table.label].is_filled.any():
             raise InputError(f"{table.source} has no row with a label in {quoted(self.file.table.label)}")
-        if not self.file.privacy:  # under a budget, a stray cell counts as missing
+        if self.file.privacy:
+            tables.tell_of_spelling(table, self.reporter)
+        else:
             tables.require_readable(table, columns_of(self.file))
         return table
 

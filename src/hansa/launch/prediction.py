@@ -22,6 +22,7 @@ from hansa.metrics import Task
 from hansa.metrics.tasks import Kind
 from hansa.prepare import Preparation
 from hansa.tabular import models
+from hansa.tabular.rows import cell_by_cell
 from hansa.tabular.scores_file import Predictions, write_scores
 
 
@@ -52,9 +53,10 @@ def predict(
     predictor = parts.function("predict", file.predict) or (lambda model, features: model(features))
     # Another file of the same people spells numbers and dates alike, but may well be saved in another way.
     options = reading_options(Spelling(decimal=file.table.decimal, dates=file.table.dates), spelling)
-    batches = _scored(
-        stream_table(source, **options), preparation, lambda features: predictor(model, features), reporter
-    )
+    pieces = stream_table(source, **options)
+    if file.privacy:  # as the model's own rows were read
+        pieces = (cell_by_cell(table, preparation) for table in pieces)
+    batches = _scored(pieces, preparation, lambda features: predictor(model, features), reporter)
     return write_scores(out, batches, models.task_of(preparation), preparation.classes, overwrite)
 
 

@@ -17,7 +17,7 @@ from hansa.learning.run import Run
 from hansa.manifest import mismatches
 from hansa.prepare import Preparation
 from hansa.runtime.simulator import Simulator
-from hansa.tabular.rows import SiteRows, as_pair, private_pair, split
+from hansa.tabular.rows import SiteRows, as_pair, cell_by_cell, private_pair, split
 
 
 class TableSites:
@@ -25,6 +25,8 @@ class TableSites:
         assert file.table and isinstance(file.sites, dict)
         self.file, self.reporter = file, reporter
         read = {site: tables.read(entry, file.table) for site, entry in file.sites.items()}
+        for table in read.values() if file.privacy else ():
+            tables.tell_of_spelling(table, reporter)
         self.digests = {site: tables.digest(entry, file.table) for site, entry in file.sites.items()}
         store.require_same_inputs(self.digests)
         self.preparation = store.preparation() or inherited(file) or agreed(file, read)
@@ -38,6 +40,7 @@ class TableSites:
         self.training = {site: own.training for site, own in rows.items()}
         self.held_out = {site: own.held_out for site, own in rows.items()}
         tests = [tables.read(entry, file.table) for entry in file.test or ()]
+        tests = [cell_by_cell(table, self.preparation) for table in tests] if file.privacy else tests
         pairs = [as_pair(tables.labelled(table, self.preparation, reporter), self.preparation) for table in tests]
         self.test = [tuple(map(torch.cat, zip(*pairs, strict=True)))] if pairs else None
 
@@ -55,6 +58,10 @@ def rows_of(table: Table, file: JobFile, preparation: Preparation, plan: Plan, r
     assert file.table
     if file.privacy:
         features, labels = private_pair(table, preparation)
+        if reporter and 2 * len(labels) < table.height:  # told only where the table is
+            reporter.notice(
+                f"{table.source}: only {len(labels):,} of {table.height:,} rows have a label that the model knows"
+            )
         return SiteRows((features, labels), (features[:0], labels[:0]))
     share = file.table.held_out if plan.validates else 0.0
     return split(tables.labelled(table, preparation, reporter), preparation, columns_of(file), share, plan.job.seed)

@@ -46,6 +46,12 @@ def tell(preparation: Preparation, reporter: Reporter) -> None:
         reporter.notice(f"{label} is predicted as a number")
 
 
+def tell_of_spelling(table: Table, reporter: Reporter) -> None:
+    """Under a budget one cell may not settle how another is read, but the user can."""
+    if options := next(iter(table)).conventions.unusual():
+        reporter.notice(f"{table.source} will be misread under a privacy budget, unless you add {' '.join(options)}")
+
+
 def require_readable(table: Table, columns: Columns) -> None:
     """Finds the stray cells that would stop every site once preparation has begun."""
     for profile in map(Profile._make, survey(table, columns)):

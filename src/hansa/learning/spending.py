@@ -24,6 +24,9 @@ class Spending:
             raise InputError("real sites keep their own ledgers; leave `ledgers` out")
         if isinstance(mechanism, Central):
             _require_central(sites, ledgers)
+        cohort = sites.settings.get("cohort", len(sites.members))
+        if (failing := int(sites.settings.get("dropout", 0) * cohort)) and 1 < mechanism.quorum > cohort - failing:
+            raise InputError(f"{failing} clients drop out of every round; give the budget `dropouts={failing}` or more")
         self.mechanism, self.meter = mechanism, run_meter(out, privacy)
         self._site_meters = meters_for(ledgers, sites, f"training {secrets.token_hex(8)}", privacy)
         self._has_begun = False

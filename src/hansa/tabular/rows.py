@@ -25,13 +25,16 @@ def as_pair(table: Table, preparation: Preparation) -> Pair:
 
 
 def private_pair(table: Table, preparation: Preparation) -> Pair:
-    """Is `as_pair` for training under a budget, where no row may raise an error or change how another is read.
-
-    A cell that cannot be read counts as missing, and a row without a known label is left out.
-    """
-    kinds = [(part.column, part.kind) for part in preparation.parts]
-    table = settled(table, kinds + [(preparation.label.column, "number")] * (preparation.kind == "regression"))
+    """Is `as_pair` for training under a budget. A row without a known label is left out."""
+    table = cell_by_cell(table, preparation)
     return as_pair(table.take(preparation.has_label(table)), preparation)
+
+
+def cell_by_cell(table: Table, preparation: Preparation) -> Table:
+    """Under a budget no row may raise an error or change how another is read, so a stray cell counts as missing."""
+    kinds = [(part.column, part.kind) for part in preparation.parts]
+    has_quantity = preparation.kind == "regression" and preparation.label.column in table
+    return settled(table, kinds + [(preparation.label.column, "number")] * has_quantity)
 
 
 def split(table: Table, preparation: Preparation, columns: Columns, share: float, seed: int) -> SiteRows:

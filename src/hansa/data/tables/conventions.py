@@ -77,6 +77,12 @@ class Conventions:
         # Those who write dates with dots put the day first.
         return pl.when(pl.col("mark").str.starts_with(".") & ("mdy" not in self._evidence[column])).then(pl.col("dmy"))
 
+    def unusual(self) -> list[str]:
+        """Gives the options that the file's cells call for, beyond decimal points and days before months."""
+        shown = {"--decimal ,": "," in self._file_evidence and not self.decimal}
+        shown["--dates mdy"] = "mdy" in self._file_evidence and not self.dates
+        return [option for option, is_needed in shown.items() if is_needed]
+
     def _shown(self, column: str, rivals: tuple[str, str]) -> str | None:
         shown = self._evidence[column].intersection(rivals) or self._file_evidence.intersection(rivals)
         return shown.pop() if len(shown) == 1 else None

@@ -16,6 +16,7 @@ from hansa.prepare.private.closeup import Moments, Window
 
 # In standard deviations. A stray bin far away would ruin a column's range, while one next to the others does little.
 _CERTAIN, _LIKELY, _NEARBY_OCTAVES = 6.5, 3.5, 2
+_CONVINCING = 5.0  # log odds, which noise alone reaches about once in a hundred tries
 _CENTRES = (EDGES[1:] + EDGES[:-1]) / 2
 
 
@@ -91,14 +92,24 @@ def _occupied(found: Counts) -> NDArray[np.bool_]:
     return is_nearby & (heights > _LIKELY)
 
 
+def stands_out(found: Counts, rows: float) -> bool:
+    """Says whether a column of numbers shows more of a shape than noise alone would."""
+    has_zeros = found.counts[ZERO] > _LIKELY * found.stddev
+    return bool(has_zeros or kind_of(found, rows) == "date" or _log_odds(found, rows).max() > _CONVINCING)
+
+
 def _likeliest_shape(found: Counts, rows: float) -> tuple[float, float]:
+    mean, stddev = _shapes()[0][np.argmax(_log_odds(found, rows))]
+    return float(mean), float(stddev)
+
+
+def _log_odds(found: Counts, rows: float) -> Floats:
     """Matches normal distributions against the histogram, which finds a shape where no one bin stands out."""
-    shapes, masses, log_prior = _shapes()
+    _, masses, log_prior = _shapes()
     overlap, size = masses @ found.counts[:ZERO], (masses**2).sum(1)
     fitted = (overlap / size).clip(0, rows)  # the rows that a shape explains
     evidence = (fitted * overlap - fitted**2 * size / 2) / found.stddev**2
-    mean, stddev = shapes[np.argmax(evidence + log_prior)]
-    return float(mean), float(stddev)
+    return evidence + log_prior
 
 
 @cache

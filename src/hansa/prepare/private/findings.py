@@ -18,7 +18,7 @@ from hansa.prepare.private import census, closeup
 from hansa.prepare.private.cells import as_categories
 from hansa.prepare.private.census import BLANK, NO_CENSUS, USUAL_LABELS, USUAL_PAIRS, Census
 from hansa.prepare.private.declared import Declared
-from hansa.prepare.private.estimates import Estimate, first_estimate, heavy_tail, kind_of
+from hansa.prepare.private.estimates import Estimate, first_estimate, heavy_tail, kind_of, stands_out
 from hansa.prepare.reducers import United
 from hansa.prepare.schema import list_sites
 from hansa.prepare.survey import ID_NAME
@@ -70,7 +70,8 @@ class Findings:
         estimates = {
             name: first_estimate(counts, found.rows)
             for name, counts in found.columns.items()
-            if kind_of(counts, found.rows) != "text" and not (name == self.label and usual)
+            if kind_of(counts, found.rows) != "text"
+            and (name != self.label or (not usual and stands_out(counts, found.rows)))
         }
         for name in (self.label, *self.features):
             if bounds := self.declared.bounds_of(name):
@@ -105,6 +106,9 @@ class Findings:
             notices.append(f"{len(label.classes)} classes were found; rows of any rarer one are left out")
         if hashed := [quoted(part.column) for part in parts if isinstance(part, Hashed)]:
             notices.append(f"few categories of {', '.join(hashed)} are common enough to name; declare them if you can")
+        guessed = [name for name, found in self.counted.columns.items() if not stands_out(found, rows)]
+        if guessed := [quoted(name) for name in guessed if name in self.estimates]:
+            notices.append(f"the noise hides the range of {', '.join(guessed)}; declare `bounds`, or expect little")
         return Preparation(VERSION, label, self.columns.id, parts, notices, rows, self.sites)
 
     @property
@@ -126,8 +130,8 @@ class Findings:
                 spellings.setdefault(key, Counter())[spelling] = count
         if len(spellings) < 2:
             raise InputError(
-                f"the label {quoted(self.label)} has too few rows for this budget to find its classes or its range; "
-                "declare its `classes` or its `bounds`"
+                f"the label {quoted(self.label)} shows no classes or range through the noise; check its task, "
+                "or declare its `classes` or its `bounds` under `privacy.declared` in a job file"
             )
         return label_of_classes(self.label, self.columns, spellings)
 
