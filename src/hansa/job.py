@@ -12,33 +12,33 @@ import torch
 from torch import Tensor, nn
 
 from hansa import aggregate as aggregators
-from hansa.core.cohort import PerClient, Remote, Runtime
+from hansa.core.cohort import Remote, Runtime
 from hansa.core.computation import Computation
 from hansa.core.operators import broadcast
-from hansa.core.plain import to_plain
 from hansa.core.process import MeasuredProcess
 from hansa.core.secrecy import Secure
 from hansa.core.securing import secured_process
-from hansa.core.types import as_type
 from hansa.core.value import Value
 from hansa.errors import InputError, require_count
 from hansa.files import PathLike
 from hansa.learning.client import ClientWork, Training
+from hansa.learning.delivery import deliver
 from hansa.learning.driver import Driver
 from hansa.learning.evaluation import Evaluation, Evaluator
 from hansa.learning.finalizers import Finalizer, subtract
 from hansa.learning.folder import RunFolder
-from hansa.learning.history import Criterion, Record
+from hansa.learning.history import Record
 from hansa.learning.mechanisms import Mechanism, mechanism_for
 from hansa.learning.private_round import PrivateAlgorithm
 from hansa.learning.round import Algorithm
 from hansa.learning.run import Progress, Run
+from hansa.learning.scoring import Scoring
 from hansa.learning.settings import describe_job
+from hansa.learning.sources import Source, as_slots, warmed
 from hansa.learning.spending import Spending
-from hansa.learning.warm_start import Source, other_frozen, slots_of, warmed
 from hansa.learning.work import local_steps
 from hansa.local.evaluation import outputs_for, reading_for
-from hansa.local.network import Network, Selection, tensors_of
+from hansa.local.network import Network, Selection
 from hansa.local.training import LocalTraining
 from hansa.manifest import Manifest, hash_sources
 from hansa.metrics import Task, resolve
@@ -47,7 +47,6 @@ from hansa.privacy import Ledger, Privacy
 from hansa.privacy.accounting import Release
 from hansa.runs.releases import ReleaseManager
 from hansa.runtime.flows import flows_of
-from hansa.stop import Patience
 
 _TASKS = ("auto", "binary", "multi", "regression")
 
@@ -170,22 +169,11 @@ class Job:
         resuming. `ledgers` are charged for what the simulated sites of those names release under a budget.
         """
         require_count("rounds", rounds, least=0)
-        require_count("validate_every", validate_every)
         require_count("checkpoint_every", 1 if checkpoint_every is None else checkpoint_every)
-        if keep not in ("last", "best"):
-            raise InputError(f"`keep` must be 'last' or 'best', not {keep!r}")
-        if isinstance(stop, Patience) and validate is None:
-            raise InputError("`Patience` watches validation scores; pass the sites to score as `validate`")
-        names = self._names(_runtime("sites", sites))
+        scoring = Scoring(validate, validate_every, best, keep, stop)
+        self._require_fit(sites, scoring, ledgers)
         job = self._budgeted(sites, rounds)
-        if ledgers and not self.privacy:
-            raise InputError("a job without `privacy` has no bound to enter in `ledgers`; give it a budget")
-        if self.privacy and (validate is not None or best or keep == "best"):
-            raise InputError("scores are not covered by the budget, so they cannot `validate` or choose a model")
-        if names and validate and self._names(_runtime("validate", validate)) != names:
-            raise InputError("with personal layers, `validate` must have the same sites as training, in the same order")
-        scoring = {"validate": validate is not None, "validate_every": int(validate_every), "best": best, "keep": keep}
-        settings = {"job": describe_job(job, self._network), "sites": sites.settings, "scoring": scoring}
+        settings = {"job": describe_job(job, self._network), "sites": sites.settings, "scoring": scoring.settings}
         folder, extra = None if out is None else RunFolder(out), {} if extra is None else extra
         spending = Spending(job._mechanism, sites, out, ledgers or {}) if job._mechanism else None
         driver = Driver(
@@ -193,10 +181,7 @@ class Job:
             evaluator=self._evaluator,
             seed=self.seed,
             sites=sites,
-            validate=validate,
-            validate_every=validate_every,
-            criterion=Criterion.parse(best) if best else None,
-            stop=stop,
+            scoring=scoring,
             listeners=[*map(_as_listener, trackers), *filter(None, [on_round])],
             folder=folder,
             checkpoint_every=checkpoint_every or (1 if spending else None),  # a lost round is paid for twice
@@ -206,18 +191,29 @@ class Job:
         with ExitStack() as stack:
             stack.enter_context(self._declared(sites))
             if validate is not None:
-                stack.enter_context(self._declared(_runtime("validate", validate)))
+                stack.enter_context(self._declared(validate))
             if folder:
                 stack.enter_context(folder.claimed(settings))
             # The first state gets no name here, which would keep a copy of the model alive.
             progress, history = driver.run(self._resumed(folder, rounds) or self._begun(start, settings, extra), rounds)
             spent = spending.meter.spent if spending else None
-            run = Run(history, progress.round < rounds, keep, progress, self._network, settings, names, spent)
+            run = Run(
+                history, progress.round < rounds, keep, progress, self._network, settings, self._names(sites), spent
+            )
             if folder:
                 folder.finish(run)
             if isinstance(sites, Remote):
-                self._deliver(run._model_slots, sites)
+                deliver(run._model_slots, self._network, sites)
         return run
+
+    def _require_fit(self, sites: Runtime, scoring: Scoring, ledgers: Mapping[str, Ledger] | None) -> None:
+        names = self._names(_runtime("sites", sites))
+        if scoring.validate is not None and self._names(_runtime("validate", scoring.validate)) != names:
+            raise InputError("with personal layers, `validate` must have the same sites as training, in the same order")
+        if ledgers and not self.privacy:
+            raise InputError("a job without `privacy` has no bound to enter in `ledgers`; give it a budget")
+        if self.privacy and scoring.needs_scores:
+            raise InputError("scores are not covered by the budget, so they cannot `validate` or choose a model")
 
     def _names(self, sites: Runtime) -> dict[str, int]:
         """Gives each site's position, if personal layers make that matter."""
@@ -239,12 +235,6 @@ class Job:
         if isinstance(sites, Remote):
             sites.declare(self.manifest)
         return sites
-
-    def _deliver(self, slots: dict[str, Any], sites: Remote) -> None:
-        """Real sites end with the shared tensors, and a token for their own personal ones."""
-        shared, personal = as_type([self._network.weights, self._network.buffers]), slots.get("personal", PerClient())
-        tokens = {sites.name(client): kept for client, kept in personal.values.items() if isinstance(kept, str)}
-        sites.deliver([to_plain(shared, [slots["weights"], slots["buffers"]]), tokens])
 
     def _resumed(self, folder: RunFolder | None, rounds: int) -> Progress | None:
         progress = folder.latest(self.process.initialize()) if folder else None
@@ -271,17 +261,11 @@ class Job:
         if is_remote and self.privacy:
             raise InputError("scores are not covered by the budget, so real sites keep them; each has its own")
         evaluator = replace(self._evaluator, fine_tune=fine_tune) if fine_tune else self._evaluator
-        if isinstance(model, Run) and model._network is self._network:
-            slots = model._slots_for(self._names(sites))
-        else:
-            module = model.model if isinstance(model, Run) else model
-            slots = slots_of(tensors_of(module), self._network)
-            if isinstance(model, Run) and model._network.personal.keys() == self._network.personal.keys():
-                slots |= model._slots_for(self._names(sites))
-            if name := other_frozen(tensors_of(module), self._network):
-                if is_remote:
-                    raise InputError(f"`{name}` is frozen and differs from the job's, so the sites do not have it")
-                evaluator = replace(evaluator, network=self._network.with_frozen(module))
+        slots, network = as_slots(model, self._network, self._names(sites))
+        if network is not self._network:
+            if is_remote:
+                raise InputError("the model's frozen parameters differ from the job's, so the sites do not have them")
+            evaluator = replace(evaluator, network=network)
         with self._declared(sites):
             return evaluator(slots, sites, per_site=not is_remote)
 

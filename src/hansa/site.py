@@ -14,6 +14,7 @@ from hansa.data.clients import count_examples
 from hansa.errors import InputError, StoppedError, require_between
 from hansa.files import PathLike
 from hansa.job import Job
+from hansa.learning.delivery import shared_type
 from hansa.learning.evaluation import Evaluation
 from hansa.local.training import LocalTraining
 from hansa.manifest import Manifest
@@ -101,7 +102,7 @@ class Site:
     def train(self, participant: Participant, job: Job, data: dict[str, Any]) -> Joined:
         """Serves a job on named data, such as "train" and "validation", until the run ends."""
         network = job._network
-        shared = as_type([network.weights, network.buffers])
+        shared = shared_type(network)
         if (result := participant.serve(job.computations, data, RESULT, most_bytes([shared]))) is None:
             raise StoppedError("the coordinator ended without a model")
         tensors, tokens = parsed(result, tuple[Any, dict[str, str]])

@@ -44,6 +44,8 @@ class Patience:
     `metric` is "loss" or a named metric. For one of your own, say "max:name" or "min:name".
     """
 
+    watches_validation = True
+
     validations: int
     metric: str = "loss"
     tol: float = 0.0

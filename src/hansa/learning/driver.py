@@ -12,8 +12,9 @@ from hansa.core.process import MeasuredProcess
 from hansa.errors import HansaError, NoClientsError
 from hansa.learning.evaluation import Evaluator
 from hansa.learning.folder import RunFolder
-from hansa.learning.history import Criterion, Record, plain
+from hansa.learning.history import Record, plain
 from hansa.learning.run import Progress
+from hansa.learning.scoring import Scoring
 from hansa.learning.spending import Spending
 from hansa.local.network import SLOTS
 from hansa.privacy.metering import SPENT
@@ -29,10 +30,7 @@ class Driver:
     evaluator: Evaluator
     seed: int
     sites: Runtime
-    validate: Runtime | None
-    validate_every: int
-    criterion: Criterion | None
-    stop: Callable[[Sequence[Record]], bool] | None
+    scoring: Scoring
     listeners: Sequence[Callable[[Record], object]]
     folder: RunFolder | None
     checkpoint_every: int | None
@@ -49,29 +47,39 @@ class Driver:
         first, due = len(history), time.monotonic() + _CHECKPOINT_SECONDS
         try:
             while progress.round < rounds and not self.has_stopped(history):
-                state, record = self._round(progress.state, progress.round + 1, rounds)
-                history.append(record)
-                if self.folder:
-                    self.folder.add(record)
-                landed = replace(progress, round=record.round, state=state)
-                landed = landed if self._is_extra(record, rounds) else self._ranked(landed, record)
+                landed = self._land(progress, history, rounds)
                 # If a listener fails while the caller has state of its own, the round must be run again for it.
                 progress = progress if self.extra else landed
                 for listener in self.listeners:
-                    listener(record)
+                    listener(history[-1])
                 progress = replace(landed, extra=copy.deepcopy(self.extra))
-                if self.folder and self._is_due(record.round, due):
-                    began = time.monotonic()
-                    self.folder.save(progress)
-                    due = time.monotonic() + max(_CHECKPOINT_SECONDS, (time.monotonic() - began) / _CHECKPOINT_SHARE)
-                    self._release(progress)
-                elif not self.folder:
-                    self._release(progress)
+                due = self._checkpoint(progress, due)
                 self._require_progress(history[max(first, len(history) - _MOST_SKIPPED) :])
         finally:
             if self.folder:
                 self.folder.save(progress)
         return self._ranked(progress, history[-1]) if history else progress, history
+
+    def _land(self, progress: Progress, history: list[Record], rounds: int) -> Progress:
+        """Runs the next round, and records it."""
+        state, record = self._round(progress.state, progress.round + 1, rounds)
+        history.append(record)
+        if self.folder:
+            self.folder.add(record)
+        landed = replace(progress, round=record.round, state=state)
+        return landed if self._is_extra(record, rounds) else self._ranked(landed, record)
+
+    def _checkpoint(self, progress: Progress, due: float) -> float:
+        """Saves if it is time, and says when it next will be."""
+        if self.folder:
+            if not self._is_due(progress.round, due):
+                return due
+            began = time.monotonic()
+            self.folder.save(progress)
+            due = time.monotonic() + max(_CHECKPOINT_SECONDS, (time.monotonic() - began) / _CHECKPOINT_SHARE)
+        if isinstance(self.sites, Remote):  # the run can no longer go back, so the sites need nothing older
+            self.sites.retain([progress.state, progress.best])
+        return due
 
     def _require_progress(self, latest: Sequence[Record]) -> None:
         """An outage must not use up the rounds of a run between real sites."""
@@ -82,10 +90,11 @@ class Driver:
 
     def _is_extra(self, record: Record, rounds: int) -> bool:
         """The last round is always scored. A checkpoint must not count that, in case the run is made longer."""
-        return record.round == rounds and rounds % self.validate_every != 0
+        return record.round == rounds and not self.scoring.is_due(rounds)
 
     def _reopened(self, progress: Progress, history: list[Record], rounds: int) -> Progress:
-        if not (self.folder and history and progress.round < rounds and progress.round % self.validate_every):
+        """Takes back such an extra score."""
+        if not (self.folder and history) or progress.round == rounds or self.scoring.is_due(progress.round):
             return progress
         chosen = self.evaluator.chosen.names if self.evaluator.chosen else ()
         metrics = {name: score for name, score in history[-1].metrics.items() if name not in chosen}
@@ -93,17 +102,12 @@ class Driver:
         self.folder.add(history[-1])
         return self._ranked(progress, history[-1])
 
-    def _release(self, progress: Progress) -> None:
-        """Once the run can no longer go back behind this progress, the sites need nothing older."""
-        if isinstance(self.sites, Remote):
-            self.sites.retain([progress.state, progress.best])
-
     def has_stopped(self, history: Sequence[Record]) -> bool:
         if self.spending and not self.spending.affords(len(history) + 1):
             return True
         if history and history[-1].skipped and SPENT in history[-1].absent.values():
             return True  # a site that restarted has paid for some round twice
-        return bool(history and self.stop and self.stop(history))
+        return bool(history and self.scoring.stop and self.scoring.stop(history))
 
     def _is_due(self, round: int, due: float) -> bool:
         return round % self.checkpoint_every == 0 if self.checkpoint_every else time.monotonic() >= due
@@ -126,7 +130,7 @@ class Driver:
             bytes_sent=self.process.bytes_sent,
             notes=attendance.notes,
         )
-        if not self.spending and (number % self.validate_every == 0 or number == rounds):
+        if not self.spending and (self.scoring.is_due(number) or number == rounds):
             with suppress(NoClientsError):  # a round that has landed stands, also if too few sites score it
                 record = self._scored(record, output.state, cohort)
         return output.state, replace(record, seconds=time.perf_counter() - began)
@@ -137,15 +141,13 @@ class Driver:
             record = replace(
                 record, metrics=record.metrics | {n: s for n, s in scores.items() if n not in record.metrics}
             )
-        if self.validate:
-            record = replace(record, validation=self.evaluator(state, self.validate, per_site=False).values)
+        if validate := self.scoring.validate:
+            record = replace(record, validation=self.evaluator(state, validate, per_site=False).values)
         return record
 
     def _ranked(self, progress: Progress, record: Record) -> Progress:
         """Keeps the model as the best, if the record of its round says so."""
-        scores = record.validation if self.validate else record.metrics
-        criterion = self.criterion or Criterion.among(scores)
-        cost = criterion.cost(scores) if criterion and (self.validate or criterion.metric in scores) else None
+        cost = self.scoring.cost(record)
         if cost is None or (progress.best_cost is not None and cost >= progress.best_cost):
             return progress
         best = {slot: progress.state[slot] for slot in SLOTS if slot in progress.state}

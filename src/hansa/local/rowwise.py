@@ -51,6 +51,10 @@ class RowwiseGraph:
     ) -> Any:
         return self._forward(linear, drop, *inputs)
 
+    def move_to(self, device: torch.device) -> None:
+        self.module.to(device)
+        self._forward = self._rewritten()  # it holds the buffers itself
+
     def _rewritten(self) -> fx.GraphModule:
         graph = fx.Graph()
         copies: dict[Any, fx.Node] = {}

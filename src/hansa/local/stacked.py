@@ -31,7 +31,7 @@ class Stacked(Together):
             raise Unfit("its dropout masks would differ from the loop's on this device")
         if self.network.personal.keys() - self.network.trainable:
             raise Unfit("a buffer is personal")
-        self.graph.module.to(self.device)
+        self.graph.move_to(self.device)
         *inputs, labels = (part[:2].to(self.device) for part in example)
         outputs = self.graph.module(*inputs)
         with drawing_nothing("the loss"):

@@ -1,4 +1,4 @@
-"""Starting a new run from what an earlier one learned."""
+"""Models and earlier runs, as the slots of a job: to start from, or to score."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -34,6 +34,17 @@ def other_frozen(tensors: Mapping[str, Tensor], network: Network) -> str | None:
     """Names a frozen parameter that is not the job's own. No slot could carry it to the clients."""
     frozen = ((name, own) for name, own in network.template.named_parameters() if not own.requires_grad)
     return next((name for name, own in frozen if not torch.equal(tensors.get(name, own).to(own), own)), None)
+
+
+def as_slots(model: nn.Module | Run, network: Network, names: dict[str, int]) -> tuple[dict[str, Any], Network]:
+    """Gives a model's slots for sites in these positions, and a network that has its frozen parameters."""
+    if isinstance(model, Run) and model._network is network:
+        return model._slots_for(names), network
+    module = model.model if isinstance(model, Run) else model
+    slots = slots_of(tensors := tensors_of(module), network)
+    if isinstance(model, Run) and network.personal and model._network.personal.keys() == network.personal.keys():
+        slots["personal"] = model._slots_for(names)["personal"]
+    return slots, network.with_frozen(module) if other_frozen(tensors, network) else network
 
 
 def warmed(state: dict[str, Any], source: Source, network: Network, settings: dict[str, Any]) -> dict[str, Any]:
