@@ -4,6 +4,7 @@ import os
 import random
 import time
 from collections import Counter
+from functools import partial
 
 import plain
 import psutil
@@ -172,3 +173,16 @@ def test_a_simulator_runs_any_computation():
 def test_a_bad_setting_is_named(options, message):
     with pytest.raises(hansa.InputError, match=message):
         hansa.Simulator(**{"clients": plain.clients()} | options)
+
+
+def test_workers_start_by_themselves_for_enough_work_and_the_callers_threads_come_back(request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    job, seen = plain.job(wide), []
+
+    def look(record):
+        seen.append((len(multiprocessing.active_children()), torch.get_num_threads()))
+
+    for rows in (2, 100):
+        job.run(hansa.Simulator(plain.clients([rows] * 16)), rounds=1, on_round=look)
+    assert seen == [(0, 2), (2 * workers.can_fork(), 2)]
