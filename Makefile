@@ -7,7 +7,7 @@ demo: .venv/demo
 	$(BIN)/hansa train build/digits/site-*.csv --label digit --test build/digits/test.csv
 
 test: .venv/dev
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -81,9 +81,12 @@ def test_distributed_noise_is_sized_for_those_who_may_drop_or_collude(protocols)
 
 @pytest.mark.parametrize("unit", ["record", "client"])
 def test_a_sum_with_too_little_noise_is_not_opened(unit):
-    run = job_with(Privacy(2, unit=unit, clip=1), 4, secure=True).run(hansa.Simulator(blank(6, 2, 4), dropout=0.5), 1)
+    job = job_with(Privacy(2, unit=unit, clip=1), 4, secure=True)
+    run = job.run(hansa.Simulator(blank(6, 2, 4), dropout=0.165), 1)  # nearly always one client
     assert run.history[0].skipped
     assert not run.model.weight.any()
+    with pytest.raises(hansa.InputError, match="`dropouts=3`"):
+        job.run(hansa.Simulator(blank(6, 2, 4), dropout=0.5), 1)
 
 
 @pytest.mark.parametrize("unit", ["record", "client"])
