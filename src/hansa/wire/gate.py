@@ -57,4 +57,5 @@ class Gate:
 
     def _write(self, **entry: Any) -> None:
         with self._log.open("ab") as log:
-            log.write(msgspec.json.encode({"time": datetime.now(UTC), "job": self._fingerprint, **entry}) + b"\n")
+            line = {"version": 1, "time": datetime.now(UTC), "job": self._fingerprint, **entry}
+            log.write(msgspec.json.encode(line) + b"\n")

@@ -1,6 +1,7 @@
 """What a site has bound itself to in earlier secure sums. It outlives the site's process, and the coordinator's."""
 
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
@@ -14,6 +15,7 @@ class Promised(msgspec.Struct):
 
     digests: dict[str, bytes] = {}
     precedent: Precedent | None = None
+    version: Literal[1] = 1
 
 
 class Promises:
