@@ -1,5 +1,6 @@
 """Local training with differential privacy for each record: DP-SGD (Abadi et al., 2016)."""
 
+import threading
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,6 +20,9 @@ from hansa.local.network import Network
 from hansa.local.optimizers import Weights
 from hansa.local.training import LocalTraining
 from hansa.privacy import noise
+
+# While torch.fx traces a model it patches every module, which would break a site in another thread of this process.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,8 @@ class PrivateLoop(Loop):
         return Visit()
 
     def _noisy_sums(self, rows: _Rows) -> Weights:
-        sums = self._clipped_sums(rows, noise.poisson_sample(rows.rows or 0, self.step.sampling))
+        with _ONE_AT_A_TIME:
+            sums = self._clipped_sums(rows, noise.poisson_sample(rows.rows or 0, self.step.sampling))
         return {name: noise.with_gaussian(total, self.step.noise * self.step.clip) for name, total in sums.items()}
 
     def _set_gradients(self, sums: Weights) -> Tensor:
