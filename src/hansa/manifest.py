@@ -39,6 +39,7 @@ class Flow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     recipient: str = "the coordinator"
     protection: str = IN_TRANSIT
     masked: bool = False
+    sender: str = "a site"
 
     def covers(self, other: Flow) -> bool:
         if self.at_most and other.most_bytes <= self.most_bytes:

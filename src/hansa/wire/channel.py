@@ -1,0 +1,73 @@
+"""What a protocol between named parties is written against. It knows no sockets or clocks.
+
+A party's `Part` is one `async def` over a channel to each other party. Between real sites it is called again from the
+top whenever any party has restarted, so it must take up its work from what it has stored.
+"""
+
+import re
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, Protocol, TypeAlias, TypeVar, overload
+
+import msgspec
+
+from hansa.manifest import IN_TRANSIT, Flow
+from hansa.wire.codec import MessageError
+
+T = TypeVar("T")
+M = TypeVar("M", bound="Message")
+
+
+def _spoken(class_name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", class_name).lower()
+
+
+class Message(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag=_spoken, tag_field="is"):
+    """Holds plain values and tensors. It travels under its class's name in words, which the manifest lists."""
+
+    @classmethod
+    def flow(
+        cls, step: str, sender: str, recipient: str, content: str, most_bytes: int, protection: str = IN_TRANSIT
+    ) -> Flow:
+        """Gives the manifest's line for any number of these messages, each of at most `most_bytes`."""
+        name = str(cls.__struct_config__.tag)
+        return Flow(step, name, content, most_bytes, recipient=recipient, protection=protection, sender=sender)
+
+
+class Channel(Protocol):
+    """Carries messages to and from one party, in order. `sent` counts the bytes that have left."""
+
+    peer: str
+    sent: int
+
+    async def send(self, message: Message) -> None:
+        """Does not wait for the peer to receive, so both ends may send first."""
+
+    @overload
+    async def receive(self, kind: type[M]) -> M: ...
+
+    @overload
+    async def receive(self, kind: Any) -> Any: ...
+
+    async def receive(self, kind: Any) -> Any:
+        """Gives the next message, which must be of a class or a union of classes."""
+
+
+Peers: TypeAlias = Mapping[str, Channel]
+Part: TypeAlias = Callable[[Peers], Awaitable[T]]
+
+
+def to_plain(value: Any) -> Any:
+    """Turns a message into what the codec carries. `msgspec.to_builtins` would not let tensors through."""
+    if isinstance(value, msgspec.Struct):
+        tag = value.__struct_config__.tag
+        return ({"is": tag} if tag else {}) | to_plain(msgspec.structs.asdict(value))
+    if isinstance(value, dict):
+        return {key: to_plain(part) for key, part in value.items()}
+    return [to_plain(part) for part in value] if isinstance(value, list | tuple) else value
+
+
+def from_plain(plain: Any, kind: Any, peer: str) -> Any:
+    try:
+        return msgspec.convert(plain, kind)
+    except msgspec.ValidationError:
+        raise MessageError(f"{peer} sent a message that does not belong here; use the same version of Hansa") from None
