@@ -36,6 +36,30 @@ class SiteOutcome:
 
 
 @dataclass(frozen=True)
+class PartnerOutcome:
+    """`without` scores the joint model with this partner's held-out rows shuffled, so that they say nothing.
+
+    `leakage` is how well the partner could tell labels from what it received, as an AUC: 0.5 is chance.
+    """
+
+    rows: int
+    without: Scores
+    leakage: float | None = None
+
+
+@dataclass(frozen=True)
+class VerticalOutcome:
+    """What the label holder knows of a vertical run. `alone` scores its own columns' model on the held-out rows."""
+
+    label_holder: str
+    rows: int
+    common_rows: int
+    held_out_rows: int
+    alone: Scores
+    partners: dict[str, PartnerOutcome]
+
+
+@dataclass(frozen=True)
 class Outcome:
     task: str | None
     rounds: int
@@ -46,14 +70,15 @@ class Outcome:
     test: Scores = field(default_factory=dict)
     sites: dict[str, SiteOutcome] = field(default_factory=dict)
     privacy: Spent | None = None
+    vertical: VerticalOutcome | None = None
 
     def as_json(self) -> dict[str, Any]:
         """`validation` and `test` map a metric to its value. Intervals and counts are under `scores` and `sites`."""
         scores = {name: found for name, found in (("validation", self.validation), ("test", self.test)) if found}
         head = {name: getattr(self, name) for name in ("task", "rounds", "model_round", "stopped_early", "loss")}
         values = {name: {metric: score.value for metric, score in found.items()} for name, found in scores.items()}
-        spent = {"privacy": self.privacy} if self.privacy else {}
-        return head | values | spent | {"scores": scores, "sites": self.sites}
+        extras = {name: part for name in ("privacy", "vertical") if (part := getattr(self, name))}
+        return head | values | extras | {"scores": scores, "sites": self.sites}
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> Self:
