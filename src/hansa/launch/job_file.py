@@ -77,13 +77,26 @@ class PrivacySection(Section, frozen=True, kw_only=True):
     declared: DeclaredSection = DeclaredSection()
 
 
+class VerticalSection(Section, frozen=True, kw_only=True):
+    parties: Annotated[list[str], Meta(min_length=2, max_length=64)]  # the first has the label
+    ids: dict[str, str] = field(default_factory=dict)  # for a party that calls its id column otherwise
+    label_epsilon: Annotated[float, Meta(gt=0, le=100)] | None = None
+
+    def __post_init__(self) -> None:
+        if len(set(self.parties)) < len(self.parties) or any(not name.strip(".") for name in self.parties):
+            raise InputError("each party needs a name of its own")
+        if strangers := self.ids.keys() - self.parties:
+            raise InputError(f"`ids` names {min(strangers)}, which is not among the `parties`")
+
+
 class SimulatorSection(Section, frozen=True, kw_only=True):
     cohort: Count | None = None
     engine: str = "auto"
     device: str = "cpu"
-    workers: Count | None = None
+    workers: Count | Literal["ray"] | None = None
     dropout: float = 0.0
     protocols: bool = False
+    durations: dict[str, float] | list[float] | Literal["random"] | None = None
 
 
 class JobFile(Section, frozen=True, kw_only=True):
@@ -92,6 +105,7 @@ class JobFile(Section, frozen=True, kw_only=True):
     sources: list[str] = field(default_factory=list)
 
     table: TableSection | None = None
+    vertical: VerticalSection | None = None
     job: str | None = None
     model: Part | None = None
     train: TrainSection | str | None = None
@@ -126,6 +140,8 @@ class JobFile(Section, frozen=True, kw_only=True):
     deadline: Annotated[float, Meta(gt=0)] | None = None
 
     def __post_init__(self) -> None:
+        if self.vertical:
+            self._require_vertical()
         if self.server_optimizer and self.finalize:
             raise InputError("give `server_optimizer` or `finalize`, not both")
         if self.table and (self.job or self.load or self.validation):
@@ -135,7 +151,17 @@ class JobFile(Section, frozen=True, kw_only=True):
         if not (self.table or self.rounds):
             raise InputError("say how many `rounds` to run")
 
+    def _require_vertical(self) -> None:
+        if not (self.table and self.table.id):
+            raise InputError("a `vertical` job needs a `table` with its `label` and `id`")
+        if others := [key for key in self.__struct_fields__ if key not in _VERTICAL and getattr(self, key)]:
+            raise InputError(f"a `vertical` job takes no `{others[0]}`; remove it")
 
+
+_VERTICAL = (
+    *("version", "table", "vertical", "model", "metrics", "task", "seed", "rounds", "checkpoint_every"),
+    *("sites", "test", "simulator"),
+)
 _OWN_BUSINESS = (
     *("code", "sources", "sites", "load", "validation", "test", "simulator", "predict"),
     *("trackers", "start", "checkpoint_every", "quorum", "deadline"),

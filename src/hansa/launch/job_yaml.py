@@ -89,7 +89,8 @@ class _Walk:
 def _check_keys(given: Any, expected: inspect.Type, path: str) -> None:
     if isinstance(expected, inspect.UnionType):
         for option in expected.types:
-            _check_keys(given, option, path)
+            if not isinstance(option, inspect.LiteralType) or len(expected.types) == expected.includes_none + 1:
+                _check_keys(given, option, path)
     elif isinstance(expected, inspect.ListType) and isinstance(given, list):
         for item in given:
             _check_keys(item, expected.item_type, path)

@@ -26,11 +26,11 @@ class Parts:
     def find(self, key: str, name: str, built_in: Mapping[str, Any] | None = None) -> Any:
         if is_reference(name):
             return self._imported(key, name)
-        known = {choice.lower(): found for choice, found in (built_in or {}).items()}
-        if name.lower() not in known:
+        known = {_loose(choice): found for choice, found in (built_in or {}).items()}
+        if _loose(name) not in known:
             hint = f"{suggestion(name, built_in)} Your own is written" if built_in else "write it"
             raise InputError(f"`{key}` cannot be {name!r}; {hint} as module:name")
-        return known[name.lower()]
+        return known[_loose(name)]
 
     def function(self, key: str, part: Part | None, built_in: Mapping[str, Any] | None = None) -> Any:
         """Gives what is named, with its options bound."""
@@ -71,6 +71,10 @@ class Parts:
         except AttributeError:
             public = [found for found in vars(module) if not found.startswith("_")]
             raise InputError(f"`{key}`: {module.__file__} has no {name}; {suggestion(name, public)}") from None
+
+
+def _loose(name: str) -> str:
+    return name.lower().replace("_", "")
 
 
 def _split(key: str, part: Part) -> tuple[str, dict[str, Any]]:

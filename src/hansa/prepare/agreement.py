@@ -1,5 +1,6 @@
 """Preparation as a federated computation of three exchanges."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -24,7 +25,7 @@ from hansa.prepare.columns import Columns
 from hansa.prepare.features import Feature
 from hansa.prepare.label import choose_label
 from hansa.prepare.limits import LEAST_ROWS, MAX_FEATURES
-from hansa.prepare.preparation import VERSION, Preparation
+from hansa.prepare.preparation import VERSION, Features, Preparation
 from hansa.prepare.reducers import United, entries_of, exact_sum, pooled_union, union
 from hansa.prepare.schema import Schema, list_sites, settle
 from hansa.prepare.survey import Profile, survey
@@ -109,15 +110,21 @@ def _finish(
 ) -> Preparation:
     summaries, values = moments.summarise(schema, centres, powers), vocabulary.grouped(common)
     label, notices = choose_label(schema.label, columns, vocabulary.grouped(classes), summaries.get(schema.label.name))
-    notices += schema.notices
+    features = chosen_features(columns.id, schema, values, summaries)
+    if not features.parts:
+        raise InputError("; ".join(["no column is left to learn from", *features.notices[:10], "add columns or rows"]))
+    return Preparation(VERSION, columns.id, features.parts, notices + features.notices, label, schema.label.filled)
+
+
+def chosen_features(
+    id: str | None, schema: Schema, values: Mapping[str, Counter[str]], summaries: Mapping[str, moments.Summary]
+) -> Features:
     parts: list[Feature] = []
+    notices = list(schema.notices)
     for field in schema.features:
         features, more = choose_features(field, schema.label.filled, values[field.name], summaries.get(field.name))
         parts += features
         notices += more
-    preparation = Preparation(VERSION, label, columns.id, tuple(parts), notices, schema.label.filled)
-    if not parts:
-        raise InputError("; ".join(["no column is left to learn from", *notices[:10], "add columns or rows"]))
-    if preparation.width > MAX_FEATURES:
+    if (chosen := Features(VERSION, id, tuple(parts), notices)).width > MAX_FEATURES:
         raise InputError(f"the columns make over {MAX_FEATURES:,} features; leave some out with --ignore")
-    return preparation
+    return chosen

@@ -22,13 +22,54 @@ class _Versioned(msgspec.Struct, frozen=True):
     version: int
 
 
-class Preparation(_Versioned, frozen=True, forbid_unknown_fields=True):
-    """Made by `agree`. Every method treats a row alike in a whole table and in a streamed piece."""
+class Features(_Versioned, frozen=True, forbid_unknown_fields=True):
+    """All that a party without labels needs. Every method treats a row alike in a whole table and a streamed piece."""
 
-    label: Label
     id: str | None
     parts: tuple[Feature, ...]
     notices: list[str]
+
+    @property
+    def feature_names(self) -> list[str]:
+        return [name for part in self.parts for name in part.names]
+
+    @property
+    def width(self) -> int:
+        return len(self.feature_names)
+
+    def features(self, table: Table) -> Tensor:
+        """Gives float32 [rows, width]. The table needs no label, and its other columns are overlooked."""
+        matrix, start = np.zeros((table.height, self.width), np.float32), 0
+        for part in self.parts:
+            stop = start + len(part.names)
+            part.fill(table[part.column], matrix[:, start:stop])
+            start = stop
+        return torch.from_numpy(matrix)
+
+    def ids(self, table: Table) -> list[str]:
+        """Gives the id column as it is spelled or, if there is none, each row's number in its file."""
+        return (table.rows.cast(pl.String) if self.id is None else table[self.id].spelled).to_list()
+
+    def to_json(self) -> str:
+        return msgspec.json.format(msgspec.json.encode(self)).decode()
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        try:
+            if (version := msgspec.json.decode(text, type=_Versioned).version) != VERSION:
+                raise InputError(
+                    f"the stored preparation has version {version}, and this Hansa reads version {VERSION}; "
+                    "use the Hansa that wrote it, or train again"
+                )
+            return msgspec.json.decode(text, type=cls)
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise InputError(f"the stored preparation is damaged ({error}); restore it, or train again") from None
+
+
+class Preparation(Features, frozen=True):
+    """Made by `agree`."""
+
+    label: Label
     rows: int  # that have a label, at all sites together
     sites: int = 1  # that each add noise, under a privacy budget
 
@@ -49,23 +90,6 @@ class Preparation(_Versioned, frozen=True, forbid_unknown_fields=True):
     @property
     def label_scale(self) -> float:
         return self.label.scale
-
-    @property
-    def feature_names(self) -> list[str]:
-        return [name for part in self.parts for name in part.names]
-
-    @property
-    def width(self) -> int:
-        return len(self.feature_names)
-
-    def features(self, table: Table) -> Tensor:
-        """Gives float32 [rows, width]. The table needs no label, and its other columns are overlooked."""
-        matrix, start = np.zeros((table.height, self.width), np.float32), 0
-        for part in self.parts:
-            stop = start + len(part.names)
-            part.fill(table[part.column], matrix[:, start:stop])
-            start = stop
-        return torch.from_numpy(matrix)
 
     def has_label(self, table: Table) -> pl.Series:
         return self._targets(table).is_not_null()
@@ -95,25 +119,6 @@ class Preparation(_Versioned, frozen=True, forbid_unknown_fields=True):
             place = table.source.at(table.rows.filter(targets.is_null())[0])
             raise InputError(f"{place}: {quoted(self.label.column)} is blank or no class of the model; correct it")
         return torch.tensor(targets.to_numpy(), dtype=torch.float32 if self.kind == "regression" else torch.int64)
-
-    def ids(self, table: Table) -> list[str]:
-        """Gives the id column as it is spelled or, if there is none, each row's number in its file."""
-        return (table.rows.cast(pl.String) if self.id is None else table[self.id].spelled).to_list()
-
-    def to_json(self) -> str:
-        return msgspec.json.format(msgspec.json.encode(self)).decode()
-
-    @classmethod
-    def from_json(cls, text: str | bytes) -> Self:
-        try:
-            if (version := msgspec.json.decode(text, type=_Versioned).version) != VERSION:
-                raise InputError(
-                    f"the stored preparation has version {version}, and this Hansa reads version {VERSION}; "
-                    "use the Hansa that wrote it, or train again"
-                )
-            return msgspec.json.decode(text, type=cls)
-        except (msgspec.DecodeError, UnicodeError) as error:
-            raise InputError(f"the stored preparation is damaged ({error}); restore it, or train again") from None
 
     def _targets(self, table: Table) -> pl.Series:
         column = table[self.label.column]

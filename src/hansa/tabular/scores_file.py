@@ -15,15 +15,20 @@ from hansa.files import atomic_write, spreadsheet_safe
 from hansa.metrics import Task, scores
 
 COLUMNS = ("id", "label", "predict_result", "predict_score", "predict_detail", "type")
+_UNMATCHED = ("", "", "", "predict", "false")
 
 
 @dataclass(frozen=True)
 class Predictions:
-    """A model's raw outputs for some rows. Without ids, rows are numbered; without labels, those cells are empty."""
+    """A model's raw outputs for some rows. Without ids, rows are numbered; without labels, those cells are empty.
+
+    In a vertical job, `matched` says which rows every party has. The outputs of the others are not looked at.
+    """
 
     outputs: Tensor
     ids: Sequence[str | None] | None = None
     labels: Sequence[str | None] | None = None
+    matched: Sequence[bool] | None = None
 
 
 def write_scores(
@@ -32,8 +37,9 @@ def write_scores(
     """Writes one batch at a time, and returns the number of rows. On any error no file appears."""
     written = 0
     with atomic_write(path, overwrite=overwrite) as file:
-        file.write(_encoded([COLUMNS]))
-        for batch in batches:
+        for index, batch in enumerate(batches):
+            if not index:
+                file.write(_encoded([COLUMNS if batch.matched is None else (*COLUMNS, "matched")]))
             file.write(_encoded(_rows(batch, written, task, classes)))
             written += len(batch.outputs)
     return written
@@ -52,8 +58,12 @@ def _rows(batch: Predictions, first: int, task: Task, classes: Sequence[str]) ->
         raise InputError(f"there are {count} rows of outputs for {len(ids)} rows of input")
     found = scores(batch.outputs, task).float().numpy(force=True)
     cells = _amounts(found) if task.kind == "regression" else _choices(found, classes)
-    for id, label, predicted in zip(ids, labels, cells, strict=True):
-        yield spreadsheet_safe(id or ""), spreadsheet_safe(label or ""), *predicted, "predict"
+    for row, (id, label, predicted) in enumerate(zip(ids, labels, cells, strict=True)):
+        given = spreadsheet_safe(id or ""), spreadsheet_safe(label or "")
+        if batch.matched is None:
+            yield *given, *predicted, "predict"
+        else:
+            yield (*given, *predicted, "predict", "true") if batch.matched[row] else (*given, *_UNMATCHED)
 
 
 def _amounts(predictions: np.ndarray) -> Iterator[tuple[str, str, str]]:

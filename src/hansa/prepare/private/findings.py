@@ -109,7 +109,7 @@ class Findings:
         guessed = [name for name, found in self.counted.columns.items() if not stands_out(found, rows)]
         if guessed := [quoted(name) for name in guessed if name in self.estimates]:
             notices.append(f"the noise hides the range of {', '.join(guessed)}; declare `bounds`, or expect little")
-        return Preparation(VERSION, label, self.columns.id, parts, notices, rows, self.sites)
+        return Preparation(VERSION, self.columns.id, parts, notices, label, rows, self.sites)
 
     @property
     def _lacks_classes(self) -> bool:
