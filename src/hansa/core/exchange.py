@@ -35,6 +35,7 @@ class Reply:
     kept: dict[int, list[Any]] = field(default_factory=dict)
     absent: dict[int, str] = field(default_factory=dict)  # why a client is not in the totals
     notes: dict[str, str] = field(default_factory=dict)
+    heard: Sequence[int] | None = None  # who it is from, if the cohort chose that in place of the caller
 
 
 class Contribution(NamedTuple):

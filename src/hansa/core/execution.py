@@ -30,7 +30,8 @@ def execute(
         _run_at_server(exchange.prepare, values)
         message = [values[node] for node in exchange.message]
         reply = cohort.run(exchange, message, attendance.counted, [values[node] for node in exchange.reads])
-        attendance.counted = [client for client in attendance.counted if client not in reply.absent]
+        heard = attendance.counted if reply.heard is None else reply.heard
+        attendance.counted = [client for client in heard if client not in reply.absent]
         attendance.absent |= {cohort.name(client): reason for client, reason in sorted(reply.absent.items())}
         attendance.notes |= reply.notes
         if not attendance.counted:

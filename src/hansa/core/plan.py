@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from hansa.core.exchange import Exchange
 from hansa.core.graph import Guard, Node, Parameter, Remember
 from hansa.core.reducers import Reducer
+from hansa.core.steps import Pause
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def compile_plan(nodes: Sequence[Node], results: Sequence[Node]) -> Plan:
 
 
 def _needs_clients(node: Node) -> bool:
-    return isinstance(node.op, Reducer) or (isinstance(node.op, Guard) and node.per_client)
+    return isinstance(node.op, Reducer) or (isinstance(node.op, Guard | Pause) and node.per_client)
 
 
 def ancestors(nodes: Sequence[Node], goals: Iterable[Node]) -> list[Node]:
@@ -53,10 +54,13 @@ def ancestors(nodes: Sequence[Node], goals: Iterable[Node]) -> list[Node]:
 
 
 def _stages(nodes: Sequence[Node]) -> dict[Node, int]:
-    """Counts the aggregations that must finish, one after another, before each node can start."""
+    """Counts the aggregations and pauses that must finish, one after another, before each node can start."""
     stage: dict[Node, int] = {}
+    least = 0
     for node in nodes:
-        stage[node] = max((stage[source] + isinstance(source.op, Reducer) for source in node.inputs), default=0)
+        stage[node] = max([least, *(stage[source] + isinstance(source.op, Reducer) for source in node.inputs)])
+        if isinstance(node.op, Pause):
+            least = stage[node] + 1
     return stage
 
 

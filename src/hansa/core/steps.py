@@ -119,6 +119,16 @@ class Broadcast(Step):
         return values[0]
 
 
+class Pause(Step):
+    """Ends an exchange. The clients keep its input, and all that is traced after it waits for the next."""
+
+    def __call__(self, *values: Any) -> Any:
+        return values[0]
+
+    def many(self, chunk: Chunk, *columns: Column) -> Column:
+        return columns[0]
+
+
 class ClientNumber(Step):
     def __call__(self, *values: Any) -> Any:
         raise NotImplementedError("only a chunk knows its clients")

@@ -18,6 +18,7 @@ from hansa.core.cohort import Cohort, PerClient, Runtime
 from hansa.core.exchange import Exchange, Reply
 from hansa.core.steps import Host
 from hansa.errors import InputError, require_between, require_count
+from hansa.runtime.clock import Clock, Durations
 from hansa.runtime.masked.roll import setting_of
 from hansa.runtime.masked.simulating import Rehearsal, as_if_masked
 from hansa.runtime.population import Population, Request
@@ -35,7 +36,8 @@ class Simulator(Runtime):
     `clients` is a sequence with one item a client, or a dict by name. `cohort` of them are drawn each round, and the
     share `dropout` of those fail. `workers` is a number of processes; by default there is one a core when the work is
     large enough. `chunk` is how many clients train together. With `protocols`, secure sums run the real protocol in
-    memory, and not just its arithmetic.
+    memory, and not just its arithmetic. `durations` says how long each client works, and puts simulated time in the
+    records.
     """
 
     def __init__(
@@ -49,6 +51,7 @@ class Simulator(Runtime):
         dropout: float = 0.0,
         chunk: int | None = None,
         protocols: bool = False,
+        durations: Durations | None = None,
     ) -> None:
         for name, count in {"cohort": cohort, "workers": workers, "chunk": chunk}.items():
             require_count(name, 1 if count is None else count, least=0 if name == "workers" else 1)
@@ -56,6 +59,7 @@ class Simulator(Runtime):
         if engine not in ENGINES:
             raise InputError(f"`engine` must be one of {', '.join(ENGINES)}, not {engine!r}")
         self._population = Population(clients, chunk)
+        self.clock = Clock(durations, len(self._population), self._population.names)
         if cohort and cohort > len(clients):
             raise InputError(f"a cohort of {cohort} cannot be drawn from {len(clients)} clients")
         self.cohort, self.engine, self.workers, self.dropout = cohort or len(clients), engine, workers, dropout
@@ -71,7 +75,8 @@ class Simulator(Runtime):
     @property
     def settings(self) -> dict[str, Any]:
         names = self._population.names and hashlib.sha256(repr(self._population.names).encode()).hexdigest()[:16]
-        return super().settings | {"names": names, "cohort": int(self.cohort), "dropout": float(self.dropout)}
+        own = {"names": names, "cohort": int(self.cohort), "dropout": float(self.dropout)}
+        return super().settings | own | self.clock.settings
 
     def name(self, client: int) -> str:
         return self._new_host().name(client)
