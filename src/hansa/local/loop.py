@@ -38,9 +38,11 @@ class Visit:
 
 
 class Sequential(ABC):
+    shares_frozen = True
+
     def __init__(self, network: Network, host: Host) -> None:
         self.network, self.host = network, host
-        self.replica = Replica(network.template, host.device)
+        self.replica = Replica(network.template, host.device, sharing=self.shares_frozen)
 
     @abstractmethod
     def visit(self, assignment: Assignment, position: int) -> Visit:
@@ -177,6 +179,8 @@ class Gradient(Loop):
 
 class ByHand(Sequential):
     """Calls a user's `train(model, data)`."""
+
+    shares_frozen = False  # it might write to them
 
     def __init__(self, network: Network, host: Host, train: Callable[[nn.Module, Any], Any]) -> None:
         super().__init__(network, host)

@@ -64,8 +64,8 @@ class Network:
 class Replica:
     """A working copy of the model, which serves one client after another."""
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self.model = copy_of(model).to(device)
+    def __init__(self, model: nn.Module, device: torch.device, *, sharing: bool = True) -> None:
+        self.model = copy_of(model, sharing=sharing).to(device)
         self._initial_buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
         self._attributes = [(vars(layer), dict(vars(layer))) for layer in self.model.modules()]
 
@@ -94,11 +94,13 @@ def load(tensors: Weights, values: Mapping[str, Tensor]) -> None:
             tensors[name].data = value.to(tensors[name], copy=True)
 
 
-def copy_of(model: nn.Module) -> nn.Module:
+def copy_of(model: nn.Module, *, sharing: bool = False) -> nn.Module:
+    """With `sharing`, the copy's frozen parameters view the model's memory, so nothing may write to them."""
     # `deepcopy` refuses a computed tensor, such as the one that `weight_norm` keeps, so it is handed ready copies.
     attributes = (value for module in model.modules() for value in vars(module).values())
     computed = {id(t): t.detach().clone() for t in attributes if isinstance(t, Tensor) and not t.is_leaf}
-    copied = copy.deepcopy(model, computed)
+    frozen = (p for p in model.parameters() if sharing and type(p) is nn.Parameter and not p.requires_grad)
+    copied = copy.deepcopy(model, computed | {id(p): nn.Parameter(p.data, requires_grad=False) for p in frozen})
     for old, new in zip(model.parameters(), copied.parameters(), strict=True):  # and it drops tensors' hooks
         registers = new.register_hook, new.register_post_accumulate_grad_hook
         for register, hooks in zip(registers, hooks_of(old), strict=True):

@@ -36,7 +36,7 @@ class RowwiseGraph:
 
     def __init__(self, model: nn.Module, example: Sequence[Tensor]) -> None:
         model = nn.Sequential(model) if isinstance(model, nn.Linear) else model
-        self.module = _traced(copy_of(model).train())
+        self.module = _traced(copy_of(model, sharing=True).train())
         calls = [node for node in self.module.graph.nodes if node.op == "call_module"]
         for node in self.module.graph.nodes:
             _check(node, self.module)
@@ -44,7 +44,7 @@ class RowwiseGraph:
         self.drops = any(_dropout_share(node, self.module) for node in self.module.graph.nodes)
         _require_one_use_each(model, [self.module.get_submodule(name) for name in self.layers])
         self._forward = self._rewritten()
-        self.flat_layers = self._try_out(copy_of(model), example)
+        self.flat_layers = self._try_out(copy_of(model, sharing=True), example)
 
     def __call__(
         self, linear: Callable[[str, Tensor], Tensor], drop: Callable[[Tensor, float], Tensor], *inputs: Tensor

@@ -22,7 +22,7 @@ from hansa.local.together import Models, Together, drawing_nothing
 class Vmapped(Together):
     def __init__(self, loop: Loop, example: Sequence[Tensor]) -> None:
         super().__init__(loop)
-        self.model = copy_of(self.network.template).to(self.device).train()
+        self.model = copy_of(self.network.template, sharing=True).to(self.device).train()
         if any(getattr(layer, "padding_idx", None) is not None for layer in self.model.modules()):
             raise Unfit("it would train an embedding's padding")
         self.losses = torch.vmap(self._loss, randomness="error")
