@@ -1,0 +1,137 @@
+"""The model: complete binary trees in plain tensors."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from hansa.boosting.objectives import Floats, Origin
+from hansa.boosting.quantiles import Matrix
+from hansa.errors import InputError
+from hansa.kernels.histograms import Integers
+
+_PAIRS = 2**14  # of a row and a tree, that are followed at once; so many fit the processor's cache
+
+
+class Splits(NamedTuple):
+    """For each node: a row goes left if its `feature` lies from `low` to `high`, or is NaN and `missing_left`."""
+
+    feature: NDArray[np.int32]
+    low: Matrix
+    high: Matrix
+    missing_left: NDArray[np.bool_]
+
+    @classmethod
+    def none(cls, *shape: int) -> Self:
+        """Every row goes right."""
+        low = np.full(shape, np.inf, np.float32)
+        return cls(np.zeros(shape, np.int32), low, -low, np.zeros(shape, np.bool_))
+
+    def go_left(self, x: Matrix, positions: Integers) -> NDArray[np.bool_]:
+        """Takes rows [rows, features], and the node that each is at in some trees [trees, rows]."""
+        values = x.take(self.feature.take(positions) + np.arange(0, x.size, x.shape[1]))
+        left = (values >= self.low.take(positions)) & (values <= self.high.take(positions))
+        return left | (np.isnan(values) & self.missing_left.take(positions)) if self.missing_left.any() else left
+
+    def descend(self, x: Matrix, positions: Integers) -> Integers:
+        return 2 * positions + ~self.go_left(x, positions)
+
+
+Tensors = dict[str, Tensor]
+TREES = (*Splits._fields, "leaves")
+
+
+def no_trees(width: int, depth: int) -> Tensors:
+    """Splits are [rounds, width, nodes], with a tree's nodes level by level, and `leaves` [rounds, width, 2^depth]."""
+    parts = *Splits.none(0, width, 2**depth - 1), np.zeros((0, width, 2**depth), np.float32)
+    return dict(zip(TREES, map(torch.from_numpy, parts), strict=True))
+
+
+def with_round(trees: Mapping[str, Tensor], levels: Sequence[Splits], leaves: Floats) -> Tensors:
+    """Appends a round's trees, given the splits of each level and the weights of the nodes below the last."""
+    width = trees["leaves"].shape[1]
+    parts = [np.hstack([level.reshape(width, -1) for level in field]) for field in zip(*levels, strict=True)]
+    parts.append(leaves.reshape(width, -1).astype(np.float32))
+    return {
+        name: torch.cat([trees[name], torch.from_numpy(part)[None]]) for name, part in zip(TREES, parts, strict=True)
+    }
+
+
+def margins_of(trees: Mapping[str, Tensor], x: Matrix, start: int = 0) -> Floats:
+    """Adds up the leaves that rows [rows, features] reach, from the round `start` on: [width, rows]."""
+    *fields, leaves = (trees[name].numpy()[start:] for name in TREES)
+    rounds, width, count = leaves.shape
+    spans = (slice(2**level - 1, 2 ** (level + 1) - 1) for level in range(count.bit_length() - 1))
+    levels = [Splits(*(field[..., span].ravel() for field in fields)) for span in spans]
+    margins, step = np.zeros((width, len(x))), max(_PAIRS // max(rounds * width, 1), 16)
+    for first in range(0, len(x) if rounds else 0, step):
+        rows = np.ascontiguousarray(x[first : first + step])
+        positions = np.arange(rounds * width).repeat(len(rows)).reshape(-1, len(rows))
+        for splits in levels:
+            positions = splits.descend(rows, positions)
+        margins[:, first : first + step] = leaves.take(positions).reshape(rounds, width, -1).sum(0, np.float64)
+    return margins
+
+
+class Forest(nn.Module):
+    """Maps rows [rows, features], with NaN for what is missing, to logits or to numbers in the label's units.
+
+    A binary task has one logit, that of the positive class. `Forest(state_dict)` makes a stored one again. It runs on
+    the CPU, and has no gradient.
+    """
+
+    feature: Tensor
+    leaves: Tensor
+    base: Tensor
+    scale: Tensor
+    gains: Tensor
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        if not _is_forest(tensors):
+            raise InputError("these tensors are not those of a forest")
+        for name in (*TREES, "base", "scale", "gains"):
+            self.register_buffer(name, tensors[name].clone())
+
+    @classmethod
+    def of(cls, trees: Mapping[str, Tensor], origin: Origin, gains: Floats) -> Self:
+        rest = {"base": origin.base, "scale": origin.scale, "gains": gains}
+        return cls({**trees, **{name: torch.tensor(part, dtype=torch.float64) for name, part in rest.items()}})
+
+    @property
+    def importance(self) -> Tensor:
+        """Each feature's share of what all splits gained [features]."""
+        return self.gains / self.gains.sum() if self.gains.any() else self.gains
+
+    def forward(self, x: Tensor) -> Tensor:
+        trees = {name: getattr(self, name).cpu() for name in TREES}
+        margins = torch.from_numpy(margins_of(trees, as_matrix(x, len(self.gains))).T)
+        return (self.base.cpu() + self.scale.cpu() * margins).to(x.device, torch.float32).contiguous()
+
+    def extra_repr(self) -> str:
+        rounds, width, leaves = self.leaves.shape
+        return f"{rounds * width} trees of depth {leaves.bit_length() - 1} on {len(self.gains)} features"
+
+
+def as_matrix(x: Any, features: int) -> Matrix:
+    if not isinstance(x, Tensor) or x.shape[1:] != (features,):
+        found = f"of shape {list(x.shape)}" if isinstance(x, Tensor) else f"a {type(x).__name__}"
+        raise InputError(f"the trees take a tensor [rows, {features}], and this one is {found}")
+    return x.detach().to("cpu", torch.float32).contiguous().numpy()
+
+
+def _is_forest(tensors: Mapping[str, Tensor]) -> bool:
+    if not {*TREES, "base", "scale", "gains"} <= tensors.keys() or tensors["leaves"].dim() != 3:
+        return False
+    rounds, width, count = tensors["leaves"].shape
+    if count.bit_count() != 1 or count < 2:
+        return False
+    like, feature = no_trees(width, count.bit_length() - 1), tensors["feature"]
+    return (
+        all(tensors[n].dtype == t.dtype and tensors[n].shape == (rounds, *t.shape[1:]) for n, t in like.items())
+        and (tensors["base"].shape, tensors["scale"].shape, tensors["gains"].dim()) == ((width,), (), 1)
+        and bool(((feature >= 0) & (feature < len(tensors["gains"]))).all())
+    )

@@ -1,0 +1,111 @@
+"""Grows a round's trees side by side, a level at a time.
+
+A level's nodes are numbered through all the trees, and the children of node i are 2i and 2i + 1. A node that is not
+split passes its rows to the right, and its weight to both children.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hansa.boosting.bins import Bins, left_sums
+from hansa.boosting.forest import Splits
+from hansa.boosting.objectives import Floats
+from hansa.boosting.settings import Trees
+from hansa.boosting.splitting import Choice, choose, leaf_weights
+from hansa.kernels.histograms import Integers, histograms
+
+
+@dataclass(frozen=True)
+class Level:
+    """The `nodes` that may be split, with their `totals` [3, nodes], and the `weights` of all the level's nodes.
+
+    Below the roots, nodes come in pairs of siblings, and `parents` has the position of each pair's parent among the
+    nodes of the level above.
+    """
+
+    trees: Trees
+    nodes: Integers
+    totals: Integers
+    weights: Floats
+    parents: Integers | None = None
+
+    @classmethod
+    def roots(cls, trees: Trees, totals: Integers) -> Self:
+        return cls(trees, np.arange(totals.shape[1]), totals, leaf_weights(totals, trees))
+
+    @property
+    def wanted(self) -> Integers:
+        """The nodes whose histograms must be added up: the smaller of each pair."""
+        return self.nodes if self.parents is None else self.nodes[self._smaller]
+
+    def completed(
+        self, built: NDArray[Any], above: NDArray[Any] | None, subtract: Callable[[Any, Any], Any] = np.subtract
+    ) -> NDArray[Any]:
+        """Gives sums [:, nodes, ...] from those of the `wanted` nodes and of the level above."""
+        if self.parents is None or above is None:
+            return built
+        sums = np.empty((len(built), len(self.nodes), *built.shape[2:]), built.dtype)
+        sums[:, self._smaller], sums[:, self._smaller ^ 1] = built, subtract(above[:, self.parents], built)
+        return sums
+
+    def below(self, choice: Choice) -> Self:
+        parents = np.flatnonzero(choice.is_split)
+        left = choice.left[:, parents]
+        nodes = (2 * self.nodes[parents, None] + [0, 1]).ravel()
+        totals = np.stack([left, self.totals[:, parents] - left], axis=2).reshape(3, -1)
+        weights = self.weights.repeat(2)
+        weights[nodes] = leaf_weights(totals, self.trees)
+        return replace(self, nodes=nodes, totals=totals, weights=weights, parents=parents)
+
+    @property
+    def _smaller(self) -> Integers:
+        rows = self.totals[2]
+        return np.arange(0, len(rows), 2) + (rows[1::2] < rows[::2])
+
+
+def root_positions(width: int, rows: int) -> Integers:
+    """Gives each row's node in each tree [width, rows]."""
+    return np.arange(width).repeat(rows).reshape(width, rows)
+
+
+def node_histograms(
+    slots: NDArray[np.integer], size: int, gradients: Integers, positions: Integers, wanted: Integers, level: int
+) -> Integers:
+    """Adds up gradients [width, 2, rows] in each of the `wanted` nodes, which ascend: [3, wanted, size]."""
+    parts, groups = [], np.full(len(positions) << level, -1)
+    for tree, (terms, nodes) in enumerate(zip(gradients, positions, strict=True)):
+        own = wanted[wanted >> level == tree]
+        groups[own] = np.arange(len(own))
+        parts.append(histograms(slots, size, terms, groups.take(nodes), len(own)))
+    return np.concatenate(parts, axis=1)
+
+
+@dataclass(frozen=True)
+class Growth:
+    """A round's trees so far, where one party sees all histograms. `gains` is what each feature has gained."""
+
+    bins: Bins
+    level: Level
+    gains: Floats
+    splits: tuple[Splits, ...] = ()
+    above: Integers | None = None
+
+    @classmethod
+    def begin(cls, bins: Bins, trees: Trees, roots: Integers) -> Self:
+        """Takes the roots' histograms, and splits them."""
+        totals = roots[..., : bins.starts[1]].sum(2)
+        return cls(bins, Level.roots(trees, totals), np.zeros(len(bins.edges))).deepened(roots)
+
+    def deepened(self, built: Integers) -> Self:
+        """Takes the histograms of `level.wanted`, and splits the level's nodes."""
+        level, sums = self.level, self.level.completed(built, self.above)
+        candidates = self.bins.candidates(self.bins.has_missing(sums[2]))
+        choice = choose(left_sums(sums, candidates), level.totals, level.trees)
+        chosen, is_split = choice.first, choice.is_split
+        splits = self.bins.splits(candidates, chosen, level.nodes[is_split], len(level.weights))
+        gains = self.gains + np.bincount(candidates.feature[chosen], choice.gain[is_split], len(self.gains))
+        return replace(self, level=level.below(choice), gains=gains, splits=(*self.splits, splits), above=sums)

@@ -1,0 +1,114 @@
+"""Finds where to cut features into bins from counts alone, so that any split of the rows gives the same cuts.
+
+A float32 is read as a 32-bit key that sorts alike. Each step cuts the fullest cells of keys into 16, and asks how many
+rows each part holds. So a frequent value ends in a cell of its own, and sparse stretches stay coarse.
+"""
+
+from dataclasses import dataclass
+from typing import Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hansa.kernels.histograms import Integers
+from hansa.prepare.limits import LEAST_ROWS
+
+Matrix: TypeAlias = NDArray[np.float32]
+
+STEPS = 8
+_BITS = 4  # of a key, that a step settles
+_PARTS = 2**_BITS
+_SIGN = 2**31
+_LARGEST = np.finfo(np.float32).max
+
+
+@dataclass(frozen=True)
+class Search:
+    """Each feature's cells that hold rows, in order, as [cells, 3]: the first key, the last key and the count."""
+
+    bins: int
+    step: int
+    cells: list[Integers]
+
+    @classmethod
+    def begin(cls, features: int, bins: int) -> Self:
+        return cls(bins, 0, [np.array([[0, 2**32 - 1, LEAST_ROWS]])] * features)
+
+    @property
+    def question(self) -> Integers:
+        """Lists the cells to cut, as [cells, 2]: the feature and the first key."""
+        starts = [cells[self._fullest(cells), 0] for cells in self.cells]
+        return np.stack([np.repeat(np.arange(len(starts)), [*map(len, starts)]), np.concatenate(starts)], axis=1)
+
+    def answered(self, counts: Integers) -> Self:
+        """Takes the sum over all sites of `count_parts`."""
+        width, refined, used = _part_width(self.step), [], 0
+        for cells in self.cells:
+            cut = self._fullest(cells)
+            firsts = (cells[cut, :1] + width * np.arange(_PARTS)).ravel()
+            parts = np.stack([firsts, firsts + width - 1, counts[used : used + len(cut)].ravel()], axis=1)
+            joined = np.concatenate([np.delete(cells, cut, axis=0), parts[parts[:, 2] > 0]])
+            refined.append(joined[np.argsort(joined[:, 0])])
+            used += len(cut)
+        return type(self)(self.bins, self.step + 1, refined)
+
+    @property
+    def edges(self) -> Matrix:
+        """Gives each bin's largest value [features, bins - 1], in the gap before the next. Infinity pads a row."""
+        edges = np.full((len(self.cells), self.bins - 1), np.inf, np.float32)
+        for row, cells in zip(edges, self.cells, strict=True):
+            ends = _ends_of_bins(cells[:, 2], self.bins)
+            below, above = _value(cells[ends, 1]), _value(cells[ends + 1, 0])
+            middle = (below / 2 + above / 2).astype(np.float32)
+            row[: len(ends)] = np.where(middle < above, middle, below)
+        return edges
+
+    def _fullest(self, cells: Integers) -> Integers:
+        """A cell of few rows is left whole, so that it says little of their values."""
+        is_newest = cells[:, 1] - cells[:, 0] + 1 == _PARTS * _part_width(self.step)
+        able = np.flatnonzero(is_newest & (cells[:, 2] >= LEAST_ROWS))
+        return np.sort(able[np.argsort(-cells[able, 2], kind="stable")[: self.bins]])
+
+
+def count_parts(x: Matrix, question: Integers, step: int) -> Integers:
+    """Counts the rows of `x` [rows, features] in each part of each cell: [cells, 16]. NaN is in none."""
+    counts = np.zeros((len(question), _PARTS), np.int64)
+    spans = np.searchsorted(question[:, 0], np.arange(x.shape[1] + 1))
+    for column, start, stop in zip(x.T, spans, spans[1:], strict=False):
+        if start < stop:
+            bounds = question[start:stop, 1:] + _part_width(step) * np.arange(_PARTS + 1)
+            counts[start:stop] = np.diff(np.searchsorted(_keys(np.sort(column[~np.isnan(column)])), bounds))
+    return counts
+
+
+def find_edges(x: Matrix, bins: int) -> Matrix:
+    """Runs the whole search on rows that are in one place."""
+    search = Search.begin(x.shape[1], bins)
+    for step in range(STEPS):
+        search = search.answered(count_parts(x, search.question, step))
+    return search.edges
+
+
+def _ends_of_bins(counts: Integers, bins: int) -> Integers:
+    """Joins cells to bins of about equal size. A cell that would fill several counts as one, which frees the others."""
+    if len(counts) <= bins:
+        return np.arange(len(counts) - 1)
+    fullest = np.sort(counts)[::-1]
+    shares = (counts.sum() - np.cumsum(fullest)[:bins] + fullest[:bins]) / np.arange(bins, 0, -1)
+    filled = np.cumsum(np.minimum(counts, shares.min()))
+    targets = filled[-1] * np.arange(1, bins) / bins
+    return np.unique(np.searchsorted((filled[:-2] + filled[1:-1]) / 2, targets))  # the end that is nearest to each
+
+
+def _part_width(step: int) -> int:
+    return _PARTS ** (STEPS - 1 - step)
+
+
+def _keys(values: Matrix) -> Integers:
+    bits = (values.clip(-_LARGEST, _LARGEST) + np.float32(0)).view(np.int32).astype(np.int64)  # adding 0 unsigns -0
+    return np.where(bits < 0, -1 - bits, bits + _SIGN)
+
+
+def _value(keys: Integers) -> NDArray[np.float64]:
+    keys = keys.clip(*_keys(np.array([-_LARGEST, _LARGEST])))
+    return np.where(keys < _SIGN, -1 - keys, keys - _SIGN).astype(np.int32).view(np.float32).astype(np.float64)
