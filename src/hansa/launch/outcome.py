@@ -1,11 +1,13 @@
 """What a command reports while it runs, and when it is done."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self, TypeAlias
 
 import msgspec
+import torch
+from torch import Tensor, nn
 
 from hansa.core.cohort import Runtime
 from hansa.errors import InputError
@@ -13,6 +15,7 @@ from hansa.job import Job
 from hansa.learning.history import Record
 from hansa.learning.run import Run
 from hansa.metrics import Score, Task
+from hansa.metrics.curves import Curves, curves_of
 from hansa.privacy import Spent
 
 Scores: TypeAlias = dict[str, Score]
@@ -71,13 +74,15 @@ class Outcome:
     sites: dict[str, SiteOutcome] = field(default_factory=dict)
     privacy: Spent | None = None
     vertical: VerticalOutcome | None = None
+    importance: dict[str, float] = field(default_factory=dict)  # each column's share of the trees' gain
+    curves: dict[str, Curves] = field(default_factory=dict, compare=False)  # by "validation" or "test"; stored apart
 
     def as_json(self) -> dict[str, Any]:
         """`validation` and `test` map a metric to its value. Intervals and counts are under `scores` and `sites`."""
         scores = {name: found for name, found in (("validation", self.validation), ("test", self.test)) if found}
         head = {name: getattr(self, name) for name in ("task", "rounds", "model_round", "stopped_early", "loss")}
         values = {name: {metric: score.value for metric, score in found.items()} for name, found in scores.items()}
-        extras = {name: part for name in ("privacy", "vertical") if (part := getattr(self, name))}
+        extras = {name: part for name in ("privacy", "vertical", "importance") if (part := getattr(self, name))}
         return head | values | extras | {"scores": scores, "sites": self.sites}
 
     @classmethod
@@ -95,6 +100,18 @@ def scored(job: Job, run: Run, validate: Runtime | None, test: Runtime | None = 
     model_round = run.best_round if run.keep == "best" else last.round
     scores: dict[str, Any] = {name: evaluation.pooled for name, evaluation in found.items()}
     return Outcome(task, last.round, model_round, run.stopped_early, last.loss, **scores, privacy=run.privacy)
+
+
+def curves_on(job: Job, model: nn.Module, **rows: Iterable[tuple[Tensor, Tensor]] | None) -> dict[str, Curves]:
+    """Draws on named pairs of features and labels that are at hand, which give more than the sums of `scored`."""
+    if job.personal or not isinstance(job.task, Task):
+        return {}
+    pairs = {name: [pair for pair in given or () if len(pair[1])] for name, given in rows.items()}
+    return {
+        name: curves_of(torch.cat([job.predict(model, x) for x, _ in own]), torch.cat([y for _, y in own]), job.task)
+        for name, own in pairs.items()
+        if own
+    }
 
 
 def telling_absences(advance: Callable[[Record], None], reporter: Reporter) -> Callable[[Record], None]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from hansa.errors import InputError
 from hansa.files import PathLike, atomic_write, exclusive
+from hansa.learning import status
 from hansa.learning.history import Record
 from hansa.learning.run import Progress, Run
 from hansa.learning.settings import differences
@@ -34,14 +35,15 @@ class RunFolder:
         self._append = to_jsonl(self.path / "rounds.jsonl", "round")
 
     @contextmanager
-    def claimed(self, settings: dict[str, Any]) -> Iterator[None]:
+    def claimed(self, settings: dict[str, Any], rounds: int | None = None) -> Iterator[None]:
         """Starts a run here or checks that the stored one is of the same job, and keeps other processes out."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file; a run needs a folder")
         self.path.mkdir(parents=True, exist_ok=True)
         with exclusive(self.path / ".lock", f"another process is running in {self.path}; wait for it, or stop it"):
             self._begin(settings)
-            yield
+            with status.running(self.path, planned_rounds=rounds):
+                yield
 
     def _begin(self, settings: dict[str, Any]) -> None:
         if (self.path / "run.json").exists():

@@ -1,10 +1,11 @@
 """What is recorded of each round."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Self
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Self
 
 from torch import Tensor
 
@@ -12,13 +13,17 @@ from hansa import tree
 from hansa.errors import InputError
 from hansa.metrics import higher_is_better
 
+if TYPE_CHECKING:
+    import polars
+
 
 @dataclass(frozen=True)
 class Record:
     """One round, counted from 1. It holds plain values only, and None for a number that is not finite.
 
     `metrics` are of the training rows, and `validation` of the validation sites. `absent` says why an invited client
-    was not counted, and `skipped` why the round changed nothing. `bytes_sent` is what one client sent.
+    was not counted, and `skipped` why the round changed nothing. `bytes_sent` is what one client sent. `epsilon`
+    is the privacy spent so far, under a budget.
     """
 
     round: int
@@ -32,6 +37,7 @@ class Record:
     bytes_sent: int = 0
     notes: dict[str, str] = field(default_factory=dict, compare=False)
     seconds: float = field(default=0.0, compare=False)
+    epsilon: float | None = None
 
     @property
     def loss(self) -> float | None:
@@ -47,6 +53,28 @@ class Record:
         return f"round {self.round}: " + ", ".join(
             [*parts, f"{self.clients} clients", *absent, f"{self.seconds:.2g} s"]
         )
+
+
+class History(list[Record]):
+    """One record a round. As a data frame it has a row each, and columns named like `validation/auc`."""
+
+    def to_polars(self) -> "polars.DataFrame":
+        import polars
+
+        return polars.DataFrame(self._columns(), strict=False)
+
+    def to_pandas(self) -> Any:
+        return import_module("pandas").DataFrame(self._columns())
+
+    def _columns(self) -> dict[str, list[Any]]:
+        rows = [dict(_cells(vars(record) | {"absent": len(record.absent)})) for record in self]
+        names = {"round": None} | {name: None for row in rows for name in row}
+        return {name: [row.get(name) for row in rows] for name in names}
+
+
+def _cells(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        yield from _cells(value, f"{prefix}{name}/") if isinstance(value, dict) else [(prefix + name, value)]
 
 
 def plain(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """What a finished or stopped run gives its caller."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
@@ -8,7 +9,7 @@ from torch import nn
 
 from hansa.core.cohort import PerClient
 from hansa.errors import InputError
-from hansa.learning.history import Record
+from hansa.learning.history import History, Record
 from hansa.local.network import SLOTS, Network
 from hansa.privacy import Spent
 
@@ -32,14 +33,18 @@ class Run:
     Models are on the CPU, in evaluation mode. `privacy` is what the run has spent, if it had a budget.
     """
 
-    history: list[Record]
+    _records: list[Record]
     stopped_early: bool
     keep: str
     _progress: Progress
     _network: Network
     _settings: dict[str, Any]
-    _names: dict[str, int]
+    _names: Mapping[str, int]
     privacy: Spent | None = None
+
+    @cached_property
+    def history(self) -> History:
+        return History(self._records)
 
     @property
     def state(self) -> dict[str, Any]:
@@ -50,11 +55,11 @@ class Run:
     def _model_slots(self) -> dict[str, Any]:
         return (self.keep == "best" and self._progress.best) or self.state
 
-    def _slots_for(self, names: dict[str, int]) -> dict[str, Any]:
+    def _slots_for(self, names: Mapping[str, int]) -> dict[str, Any]:
         """Gives the model's slots for sites in other positions. One that took no part has the initial layers."""
         slots = {slot: held for slot, held in self._model_slots.items() if slot in SLOTS}
         if own := slots.get("personal"):
-            known = {position: own[self._names[name]] for name, position in names.items() if name in self._names}
+            known = {new: own[old] for name, new in names.items() if (old := self._names.get(name)) in own.values}
             slots["personal"] = PerClient(known, own.default)
         return slots
 

@@ -62,6 +62,12 @@ def _bin(log_odds: Tensor, bins: int) -> Tensor:
     return ((warped + 1) * (bins / 2)).long().clamp(max=bins - 1)
 
 
+def bin_centres(bins: int) -> Tensor:
+    """Gives the log-odds in the middle of each bin."""
+    warped = (torch.arange(bins, dtype=torch.float64) + 0.5) / (bins / 2) - 1
+    return warped.sign() * (1 / (1 - warped.abs()) - 1).square()
+
+
 def _area(negatives: Tensor, positives: Tensor) -> tuple[float, intervals.Interval]:
     """The Mann-Whitney statistic, with its variance from each row's placement (DeLong et al., 1988)."""
     negative_rows, positive_rows = float(negatives.sum()), float(positives.sum())

@@ -1,0 +1,76 @@
+"""Keeps in a run's folder what a command tells its user, for the board and the report."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from hansa.files import atomic_write
+from hansa.launch.outcome import Reporter
+from hansa.learning import status
+from hansa.learning.history import Record
+from hansa.learning.status import Presence, Presences
+
+_MOST_NOTICES = 500
+_SECONDS_BETWEEN_LOOKS = 1.0
+
+
+class Recording:
+    """A reporter that passes everything on. It writes nothing before `open`, as the folder may be another run's."""
+
+    def __init__(self, folder: Path, reporter: Reporter, party: str | None, ending: ExitStack) -> None:
+        self._folder, self._reporter, self._party, self._ending = folder, reporter, party, ending
+        self._notices: dict[str, None] = {}  # an ordered set
+        self._is_open = self._has_trained = False
+
+    def open(self) -> None:
+        if not self._is_open and self._ending.enter_context(status.running(self._folder, party=self._party)):
+            self._is_open = True
+            self._notices = dict.fromkeys(status.stored(self._folder).notices) | self._notices
+            self._update(notices=list(self._notices))
+
+    def notice(self, text: str) -> None:
+        self._reporter.notice(text)
+        if len(self._notices) < _MOST_NOTICES:
+            self._notices[status.encodable(text)] = None
+            self._update(notices=list(self._notices))
+
+    @contextmanager
+    def progress(self, title: str, rounds: int) -> Iterator[Callable[[Record], None]]:
+        """The first is that of the run itself. Later ones are of models to compare it with."""
+        self.open()
+        self._update(activity=status.encodable(title), **{} if self._has_trained else {"planned_rounds": rounds})
+        self._has_trained = True
+        with self._reporter.progress(title, rounds) as advance:
+            yield advance
+
+    def _update(self, **changes: Any) -> None:
+        if self._is_open:
+            status.update(self._folder, **changes)
+
+
+@contextmanager
+def watching_sites(folder: Path, presence: Callable[[], dict[str, tuple[Any, float | None]]]) -> Iterator[None]:
+    """Writes sites.json from a thread, since a round that waits for a site is just when someone wants to know."""
+    done = threading.Event()
+
+    def write() -> None:
+        sites = Presences(sites={site: Presence(*heard) for site, heard in presence().items()})
+        with suppress(OSError), atomic_write(folder / "sites.json", overwrite=True) as file:
+            file.write(msgspec.json.encode(sites))
+
+    def watch() -> None:
+        while not done.wait(_SECONDS_BETWEEN_LOOKS):
+            write()
+
+    write()
+    (thread := threading.Thread(target=watch, name="sites", daemon=True)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        write()

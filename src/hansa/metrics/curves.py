@@ -1,0 +1,84 @@
+"""What is drawn of a model's predictions: ROC and KS curves, calibration, the confusion matrix, residuals."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hansa.metrics import decisions, ranking
+from hansa.metrics.batch import Batch, Counts, obstacle
+from hansa.metrics.tasks import Task
+
+_POINTS = 200
+_GROUPS = 10
+_FEWEST_IN_GROUP = 10
+_BARS = 25
+_MOST_CLASSES = 128
+
+
+@dataclass(frozen=True)
+class Curves:
+    """Whatever does not fit the task, or was not counted, is empty."""
+
+    rows: int = 0
+    roc: list[list[float]] = field(default_factory=list)  # falling thresholds: probability, FPR, TPR
+    calibration: list[list[float]] = field(default_factory=list)  # by group: mean probability, share positive, rows
+    confusion: list[list[int]] = field(default_factory=list)  # true classes by predicted ones
+    residuals: list[list[float]] = field(default_factory=list)  # prediction less label: from, to, rows
+
+
+def curves_of_counts(counts: Counts, task: Task | None) -> Curves:
+    """Uses only what the metrics have counted anyway, so a site gives nothing more away."""
+    if task is None or "scored" not in counts or obstacle(counts, task):
+        return Curves()
+    curves = Curves(int(counts["scored"]))
+    if task.kind == "binary" and "histograms" in counts:
+        return _binary(curves, counts["histograms"][0].cpu().double())
+    is_drawn = "confusion" in counts and task.classes <= _MOST_CLASSES
+    return replace(curves, confusion=counts["confusion"].long().tolist()) if is_drawn else curves
+
+
+def curves_of(outputs: Any, labels: Any, task: Task) -> Curves:
+    """For rows that are at hand."""
+    batch = Batch(outputs, labels, task)
+    if task.kind == "regression":
+        errors = (batch.outputs.double() - batch.labels).flatten().cpu()
+        return Curves() if obstacle(batch.census, task) else Curves(len(batch.labels), residuals=_histogram(errors))
+    count = ranking.count_scores if task.kind == "binary" else decisions.count_pairs
+    return curves_of_counts(batch.census | (count(batch) if task.classes <= _MOST_CLASSES else {}), task)
+
+
+def _binary(curves: Curves, histograms: Tensor) -> Curves:
+    """Takes the histograms [2, bins] of the negative and the positive rows' scores."""
+    confusion = histograms.view(2, 2, -1).sum(2).long().tolist()  # the upper half of the bins is above p = 0.5
+    is_filled = histograms.sum(0) > 0
+    probabilities = ranking.bin_centres(histograms.shape[1]).sigmoid()[is_filled]
+    histograms = histograms[:, is_filled]
+    roc = _roc(probabilities, histograms) if histograms.sum(1).all() else []
+    return replace(curves, roc=roc, calibration=_calibration(probabilities, histograms), confusion=confusion)
+
+
+def _roc(probabilities: Tensor, histograms: Tensor) -> list[list[float]]:
+    """Keeps points evenly along the curve, and the one that KS is measured at."""
+    rates = histograms.flip(1).cumsum(1) / histograms.sum(1, keepdim=True)
+    evenly = torch.searchsorted(rates.mean(0), torch.linspace(0, 1, _POINTS, dtype=rates.dtype))
+    kept = torch.cat([evenly, (rates[1] - rates[0]).argmax().view(1)]).unique()
+    return [[1.0, 0.0, 0.0], *torch.stack([probabilities.flip(0), *rates], 1)[kept].round(decimals=6).tolist()]
+
+
+def _calibration(probabilities: Tensor, histograms: Tensor) -> list[list[float]]:
+    """Groups of about equal size, in the order of their scores."""
+    rows = histograms.sum(0)
+    groups = max(min(_GROUPS, int(rows.sum()) // _FEWEST_IN_GROUP), 1)
+    group = ((rows.cumsum(0) - rows / 2) / rows.sum() * groups).long()
+    sums = rows.new_zeros(groups, 3).index_add(0, group, torch.stack([probabilities * rows, histograms[1], rows], 1))
+    return [[expected / size, positives / size, size] for expected, positives, size in sums.tolist() if size]
+
+
+def _histogram(errors: Tensor) -> list[list[float]]:
+    """The outer bars also hold the largest 1% of errors, which would squeeze all others."""
+    reach = float(errors.abs().kthvalue(max(round(len(errors) * 0.99), 1)).values) or 1.0
+    rows = errors.clamp(-reach, reach).histc(_BARS, -reach, reach)
+    edges = torch.linspace(-reach, reach, _BARS + 1, dtype=errors.dtype)
+    return torch.stack([edges[:-1], edges[1:], rows], 1).tolist()
