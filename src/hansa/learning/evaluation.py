@@ -41,6 +41,7 @@ class Evaluation:
     pooled: dict[str, Score]
     sites: dict[str, dict[str, Score]] = field(default_factory=dict)
     task: Task | None = None
+    _counts: Counts = field(default_factory=dict, repr=False, compare=False)
 
     def __getitem__(self, metric: str) -> Any:
         return self.pooled[metric].value
@@ -81,7 +82,7 @@ class Evaluator:
         if not total:
             raise InputError("the sites have no rows to evaluate on")
         scores = {sites.name(client): scores for client, scores in sorted(own.values.items())} if per_site else {}
-        return Evaluation(self._finish(task, total), scores, task)
+        return Evaluation(self._finish(task, total), scores, task, total)
 
     @property
     def _needs_task(self) -> bool:
