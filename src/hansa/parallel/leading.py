@@ -1,0 +1,137 @@
+"""Rank 0 runs the party's program, and the other ranks do as it says. So a party stays one identity."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from contextvars import ContextVar
+from typing import Any, Generic, TypeVar
+
+from hansa.errors import HansaError, InputError
+from hansa.parallel.ranks import Ranks
+from hansa.parallel.settings import Parallel
+
+T = TypeVar("T")
+_NEW, _DONE, _FAILED = "<new>", "<done>", "<failed>"
+
+
+class RankError(HansaError, RuntimeError):
+    """One of a party's ranks failed, or did not answer in time."""
+
+
+class _Broken(BaseException):
+    """Ranks that are out of step cannot go on, so this passes every `except Exception` on its way to `lead`."""
+
+
+class Leader:
+    """Rank 0's hold on the others. In stand_alone there are none."""
+
+    def __init__(self, parallel: Parallel, ranks: Ranks | None) -> None:
+        self.parallel, self.ranks, self._process = parallel, ranks, os.getpid()
+        self.cache: dict[Any, Any] = {}
+        self._made = 0
+
+    def mirrored(self, make: Callable[..., T], *arguments: Any) -> "Mirrored[T]":
+        """Makes an object on every rank."""
+        with self.ordering(self._made, _NEW, sys.path), self.ordering(self._made, _NEW, (make, arguments)):
+            self._made += 1
+            return Mirrored(self, self._made - 1, make(*arguments))
+
+    @contextmanager
+    def ordering(self, *order: Any) -> Iterator[None]:
+        assert self.ranks
+        if os.getpid() != self._process:
+            raise InputError("a party's ranks serve one process, so the simulator can have no `workers`")
+        try:
+            self.ranks.share(order)
+            yield
+        except _Broken:
+            raise
+        except BaseException as error:
+            raise _Broken from error
+
+
+class Mirrored(Generic[T]):
+    """`own` is rank 0's object."""
+
+    def __init__(self, leader: Leader, number: int, own: T) -> None:
+        self._leader, self._number, self.own = leader, number, own
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Calls a method on every rank, and gives rank 0's result."""
+        with self._leader.ordering(self._number, method, arguments):
+            return getattr(self.own, method)(*arguments)
+
+
+_leader: ContextVar[Leader | None] = ContextVar("leader", default=None)
+
+
+def leader() -> Leader | None:
+    return _leader.get()
+
+
+def lead(parallel: Parallel | None, work: Callable[[], T], *, share: bool = False) -> T | None:
+    """Calls `work` on rank 0. The other ranks help with whatever it trains or scores, until it ends.
+
+    They get None, or with `share` a copy of the result. If any rank fails, this raises on all of them.
+    """
+    if parallel is None:
+        return work()
+    if parallel.mode == "stand_alone":
+        with _led_by(Leader(parallel, None)):
+            return work()
+    with closing(Ranks(parallel, patient=True)) as ranks:
+        if ranks.rank:
+            return _follow(ranks)
+        try:
+            with _led_by(own := Leader(parallel, ranks)):
+                result = _dismissing_on_failure(work, ranks)
+            with own.ordering(0, _DONE, result if share else None):
+                return result
+        except _Broken as broken:
+            cause = broken.__cause__
+        assert cause
+        if isinstance(cause, HansaError) or not isinstance(cause, Exception):
+            raise cause
+        raise RankError(f"a rank failed or fell silent, so this party stops. Rank 0 saw: {cause}") from cause
+
+
+@contextmanager
+def _led_by(own: Leader) -> Iterator[None]:
+    token = _leader.set(own)
+    try:
+        yield
+    finally:
+        _leader.reset(token)
+
+
+def _dismissing_on_failure(work: Callable[[], T], ranks: Ranks) -> T:
+    try:
+        return work()
+    except (Exception, KeyboardInterrupt):
+        with suppress(RuntimeError):  # they may be gone already
+            ranks.share((0, _FAILED, None))
+        raise
+
+
+def _follow(ranks: Ranks) -> Any:
+    objects = {}
+    while True:
+        number, method, arguments = _next_order(ranks)
+        if method == _DONE:
+            return arguments
+        if method == _FAILED:
+            raise RankError(f"rank {ranks.rank} stops, because rank 0 has failed")
+        if method == _NEW:
+            sys.path += [folder for folder in arguments if folder not in sys.path]  # where the user's code lies
+            make, arguments = _next_order(ranks)[2]
+            objects[number] = make(*arguments)
+        else:
+            getattr(objects[number], method)(*arguments)
+
+
+def _next_order(ranks: Ranks) -> tuple[int, str, Any]:
+    try:
+        return ranks.share()
+    except RuntimeError:
+        raise RankError(f"rank {ranks.rank} stops, because another rank is gone") from None
