@@ -4,8 +4,9 @@ import itertools
 import re
 import shlex
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from hansa.cli.console import Console, say
 from hansa.cli.finishing import finish
@@ -38,17 +39,23 @@ def train(
     _simulate(anchored(parse_job(settings), Path.cwd()), out or _free_folder(job.label), json)
 
 
-def run(job: Path, /, *, out: Path | None = None, json: bool = False) -> None:
+def run(job: Path, /, *, out: Path | None = None, workers: int | Literal["ray"] | None = None, json: bool = False) -> None:
     """Run a job file in simulation.
 
     Args:
         job: The job file. Every run's folder has one, job.yaml.
         out: A new folder for the run. By default it is under runs/.
+        workers: A number of processes, or ray for a cluster that you have started.
         json: Print the result as one JSON object.
     """
+    from msgspec.structs import replace
+
     from hansa.launch.job_yaml import read_job
 
-    _simulate(read_job(job), out or _free_folder(job.stem), json)
+    file = read_job(job)
+    if workers is not None:
+        file = replace(file, simulator=replace(file.simulator, workers=workers))
+    _simulate(file, out or _free_folder(job.stem), json)
 
 
 def resume(run: Path, /, *, json: bool = False) -> None:
@@ -96,6 +103,9 @@ def _free_folder(name: str) -> Path:
 def _simulate(file: Any, out: Path, json: bool) -> None:
     """Without a job file, it resumes."""
     from hansa.launch.simulation import resume, start
+    from hansa.launch.store import Store
+    from hansa.parallel import lead
 
     advice = f"To go on: hansa resume {shlex.quote(str(out))}"
-    finish(lambda: start(file, out, Console()) if file else resume(out, Console()), out, json, advice)
+    work = partial(start, file, out, Console()) if file else partial(resume, out, Console())
+    lead((file or Store(out).job()).parallel, lambda: finish(work, out, json, advice))

@@ -129,6 +129,7 @@ def join(
     from hansa.launch.job_file import TableFile
     from hansa.launch.job_yaml import read_job
     from hansa.launch.joining import Joining
+    from hansa.parallel import lead
     from hansa.privacy import Ledger
     from hansa.site import Site
 
@@ -143,4 +144,4 @@ def join(
         joining.check()
         say("The connection, certificate, job and data are in order. Columns are compared when all have joined.")
     else:
-        finish(joining.join, site.out, json, _AGAIN)
+        lead(joining.file.parallel, lambda: finish(joining.join, site.out, json, _AGAIN))

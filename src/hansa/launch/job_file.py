@@ -8,6 +8,7 @@ from msgspec import Meta, Struct, field, to_builtins
 from msgspec.structs import asdict
 
 from hansa.errors import InputError
+from hansa.parallel import Parallel
 
 VERSION = 1
 
@@ -136,6 +137,7 @@ class JobFile(Section, frozen=True, kw_only=True):
     validation: list[str] | str | None = None
     test: list[str | TableFile] | str | None = None
     simulator: SimulatorSection = field(default_factory=SimulatorSection)
+    parallel: Parallel | None = None
     quorum: Count | None = None
     deadline: Annotated[float, Meta(gt=0)] | None = None
 
@@ -164,7 +166,7 @@ _VERTICAL = (
 )
 _OWN_BUSINESS = (
     *("code", "sources", "sites", "load", "validation", "test", "simulator", "predict"),
-    *("trackers", "start", "checkpoint_every", "quorum", "deadline"),
+    *("trackers", "start", "checkpoint_every", "quorum", "deadline", "parallel"),
 )
 
 
