@@ -1,6 +1,6 @@
 """Named algorithms. Each takes a job, which is FedAvg by default, and returns it with one or two parts changed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,6 +10,7 @@ from torch import nn, optim
 from hansa.errors import InputError
 from hansa.job import Job
 from hansa.learning import work
+from hansa.learning.buffering import Buffering
 from hansa.learning.client import Client, ClientWork, Trained
 from hansa.learning.finalizers import ServerOptimizer, Yogi
 from hansa.local.network import Selection
@@ -17,8 +18,8 @@ from hansa.local.optimizers import Schedule
 from hansa.local.training import LocalTraining
 
 __all__ = [
-    "Client", "Trained", "Yogi", "fed_adagrad", "fed_adam", "fed_bn", "fed_momentum", "fed_per", "fed_prox", "fed_sgd",
-    "fed_yogi", "mime_lite", "scaffold",
+    "Client", "Trained", "Yogi", "fed_adagrad", "fed_adam", "fed_bn", "fed_buff", "fed_momentum", "fed_per", "fed_prox",
+    "fed_sgd", "fed_yogi", "mime_lite", "scaffold",
 ]  # fmt: skip
 
 
@@ -58,6 +59,22 @@ def fed_yogi(job: Job, lr: float = 0.01, eps: float = 1e-3, schedule: Schedule |
 
 def _fed_opt(job: Job, kind: type[optim.Optimizer], schedule: Schedule | None, **options: Any) -> Job:
     return replace(job, finalize=ServerOptimizer(partial(kind, **options), schedule))
+
+
+def fed_buff(
+    job: Job,
+    buffer: int,
+    concurrency: int | None = None,
+    most_staleness: int | None = None,
+    discount: float | Callable[[int], float] = 0.5,
+) -> Job:
+    """The server steps whenever `buffer` clients have finished, and waits for no others (Nguyen et al., 2022).
+
+    An update's staleness `s` is the number of rounds that ended while its client worked. It is multiplied by
+    `(1 + s) ** -discount`, or by `discount(s)`, and left out if `s` is above `most_staleness`. At most `concurrency`
+    clients work at once: by default a simulator's `cohort`, or all.
+    """
+    return replace(job, buffering=Buffering(buffer, concurrency, most_staleness, discount))
 
 
 def mime_lite(job: Job) -> Job:

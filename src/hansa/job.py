@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import KW_ONLY, asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -21,14 +21,16 @@ from hansa.core.securing import secured_process
 from hansa.core.value import Value
 from hansa.errors import InputError, require_count
 from hansa.files import PathLike
+from hansa.learning.buffering import NOT_PRIVATE, NOT_SECURE, Buffering, require_bufferable
 from hansa.learning.client import ClientWork, Training
 from hansa.learning.delivery import deliver
-from hansa.learning.driver import Driver
+from hansa.learning.driver import Driver, Timeline
 from hansa.learning.evaluation import Evaluation, Evaluator
 from hansa.learning.finalizers import Finalizer, subtract
 from hansa.learning.folder import RunFolder
 from hansa.learning.history import Record
 from hansa.learning.mechanisms import Mechanism, mechanism_for
+from hansa.learning.pacing import Pacing
 from hansa.learning.private_round import PrivateAlgorithm
 from hansa.learning.round import Algorithm
 from hansa.learning.run import Progress, Run
@@ -46,7 +48,9 @@ from hansa.metrics.sets import Choice
 from hansa.privacy import Ledger, Privacy
 from hansa.privacy.accounting import Release
 from hansa.runs.releases import ReleaseManager
+from hansa.runtime.buffered import Limits, filling_for
 from hansa.runtime.flows import flows_of
+from hansa.runtime.lockstep import Lockstep
 
 _TASKS = ("auto", "binary", "multi", "regression")
 
@@ -58,7 +62,7 @@ class Job:
     `model` is called once, under `seed`. `train` is a `LocalTraining`, or a function `train(model, data)` that changes
     the model in place and may return a dict of metrics. A round is `distribute`, `work`, `aggregate` and `finalize`.
     `personal` names the parameters and buffers that stay at each client. Under a `privacy` budget, clients send
-    nothing but their update, and `secure` lets them share out its noise.
+    nothing but their update, and `secure` lets them share out its noise. `hansa.algorithms.fed_buff` sets `buffering`.
     """
 
     model: Callable[[], nn.Module] | nn.Module
@@ -75,6 +79,7 @@ class Job:
     distribute: Callable[[Value], Value] | None = None
     privacy: Privacy | None = None
     secure: bool | Secure = False
+    buffering: Buffering | None = None
 
     def __post_init__(self) -> None:
         require_count("seed", self.seed, least=0)
@@ -94,6 +99,10 @@ class Job:
             raise InputError(f"`privacy` must be a hansa.Privacy, not {self.privacy!r}")
         if self.privacy and self.work:
             raise InputError("a `work` function can send what no noise covers, so it cannot be used with `privacy`")
+        if not isinstance(self.buffering, Buffering | None):
+            raise InputError(f"`buffering` cannot be {self.buffering!r}; write hansa.algorithms.fed_buff(job, buffer)")
+        if self.buffering and (self.privacy or self.secure):
+            raise InputError(NOT_PRIVATE if self.privacy else NOT_SECURE)
         _ = self.process, self._evaluator  # so that a mistake is raised here, before any data moves
 
     @cached_property
@@ -115,7 +124,9 @@ class Job:
             return algorithm.process(self.seed, self.secure)
         aggregate = aggregators.chain(self.aggregate or aggregators.mean())
         parts = self.distribute or broadcast, self.work or local_steps, aggregate, self.finalize or subtract
-        process = Algorithm(self._network, self.train, *parts, self.weighted).process(self.seed)
+        process = Algorithm(self._network, self.train, *parts, self.weighted, self.buffering).process(self.seed)
+        if self.buffering:
+            require_bufferable(process.next.plan)
         return secured_process(process, self.secure)
 
     @cached_property
@@ -172,30 +183,33 @@ class Job:
         require_count("checkpoint_every", 1 if checkpoint_every is None else checkpoint_every)
         scoring = Scoring(validate, validate_every, best, keep, stop)
         self._require_fit(sites, scoring, ledgers)
-        job = self._budgeted(sites, rounds)
+        job, timeline = self._budgeted(sites, rounds), self._timeline(sites)
         settings = {"job": describe_job(job, self._network), "sites": sites.settings, "scoring": scoring.settings}
         folder, extra = None if out is None else RunFolder(out), {} if extra is None else extra
         spending = Spending(job._mechanism, sites, out, ledgers or {}) if job._mechanism else None
         driver = Driver(
             process=job.process,
             evaluator=self._evaluator,
-            seed=self.seed,
             sites=sites,
+            timeline=timeline,
             scoring=scoring,
             listeners=[*map(_as_listener, trackers), *filter(None, [on_round])],
             folder=folder,
-            checkpoint_every=checkpoint_every or (1 if spending else None),  # a lost round is paid for twice
+            pacing=Pacing(checkpoint_every or (1 if spending else None)),  # a lost round is paid for twice
             extra=extra,
             spending=spending,
         )
         with ExitStack() as stack:
             stack.enter_context(self._declared(sites))
+            stack.enter_context(closing(timeline))
             if validate is not None:
                 stack.enter_context(self._declared(validate))
             if folder:
-                stack.enter_context(folder.claimed(settings))
+                stack.enter_context(folder.claimed(settings, rounds))
             # The first state gets no name here, which would keep a copy of the model alive.
-            progress, history = driver.run(self._resumed(folder, rounds) or self._begun(start, settings, extra), rounds)
+            progress, history = driver.run(
+                self._resumed(folder, rounds, timeline) or self._begun(start, settings, extra, timeline), rounds
+            )
             spent = spending.meter.spent if spending else None
             run = Run(
                 history, progress.round < rounds, keep, progress, self._network, settings, self._names(sites), spent
@@ -215,9 +229,9 @@ class Job:
         if self.privacy and scoring.needs_scores:
             raise InputError("scores are not covered by the budget, so they cannot `validate` or choose a model")
 
-    def _names(self, sites: Runtime) -> dict[str, int]:
+    def _names(self, sites: Runtime) -> Mapping[str, int]:
         """Gives each site's position, if personal layers make that matter."""
-        return {sites.name(client): client for client in sites.members} if self._network.personal else {}
+        return sites.positions if self._network.personal else {}
 
     def _budgeted(self, sites: Runtime, rounds: int) -> "Job":
         """A simulation fills in what the budget leaves open."""
@@ -231,21 +245,28 @@ class Job:
         filled = replace(self.privacy, rounds=self.privacy.rounds or max(rounds, 1), clients=clients)
         return self if filled == self.privacy else replace(self, privacy=filled)
 
+    def _timeline(self, sites: Runtime) -> Timeline:
+        if not (given := self.buffering):
+            return Lockstep(sites, self.seed)
+        return filling_for(sites, self.seed, Limits(given.buffer, given.concurrency, given.most_staleness))
+
     def _declared(self, sites: Runtime) -> Runtime:
         if isinstance(sites, Remote):
             sites.declare(self.manifest)
         return sites
 
-    def _resumed(self, folder: RunFolder | None, rounds: int) -> Progress | None:
-        progress = folder.latest(self.process.initialize()) if folder else None
+    def _resumed(self, folder: RunFolder | None, rounds: int, timeline: Timeline) -> Progress | None:
+        progress = folder.latest(self.process.initialize() | timeline.initial) if folder else None
         if folder and progress and progress.round > rounds:
             raise InputError(
                 f"{folder.path} already has {progress.round} rounds; ask for more, or choose another folder"
             )
         return progress
 
-    def _begun(self, start: Source | None, settings: dict[str, Any], extra: dict[str, Any]) -> Progress:
-        state = self.process.initialize()
+    def _begun(
+        self, start: Source | None, settings: dict[str, Any], extra: dict[str, Any], timeline: Timeline
+    ) -> Progress:
+        state = self.process.initialize() | timeline.initial
         return Progress(0, state if start is None else warmed(state, start, self._network, settings), extra=dict(extra))
 
     def evaluate(self, model: nn.Module | Run, sites: Runtime, *, fine_tune: Training | None = None) -> Evaluation:

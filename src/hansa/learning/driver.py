@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 from hansa.core.cohort import Cohort, Remote, Runtime
 from hansa.core.process import MeasuredProcess
@@ -13,6 +13,7 @@ from hansa.errors import HansaError, NoClientsError
 from hansa.learning.evaluation import Evaluator
 from hansa.learning.folder import RunFolder
 from hansa.learning.history import Record, plain
+from hansa.learning.pacing import Pacing
 from hansa.learning.run import Progress
 from hansa.learning.scoring import Scoring
 from hansa.learning.spending import Spending
@@ -20,20 +21,33 @@ from hansa.local.network import SLOTS
 from hansa.privacy.metering import SPENT
 
 _MOST_SKIPPED = 5
-_CHECKPOINT_SECONDS = 5.0
-_CHECKPOINT_SHARE = 0.05  # of the time, at most
+
+
+class Timeline(Protocol):
+    """Says who takes part in each round. What it must remember lies in the run's state, as the slots of `initial`."""
+
+    initial: dict[str, Any]
+
+    def invite(self, round: int, slots: dict[str, Any]) -> Cohort: ...
+
+    def slots(self) -> dict[str, Any]:
+        """Gives its slots as they are after the round."""
+
+    def measurements(self, counted: Sequence[int]) -> dict[str, Any]: ...
+
+    def close(self) -> None: ...
 
 
 @dataclass(kw_only=True)
 class Driver:
     process: MeasuredProcess
     evaluator: Evaluator
-    seed: int
     sites: Runtime
+    timeline: Timeline
     scoring: Scoring
     listeners: Sequence[Callable[[Record], object]]
     folder: RunFolder | None
-    checkpoint_every: int | None
+    pacing: Pacing
     extra: dict[str, Any]
     spending: Spending | None = None
 
@@ -44,7 +58,7 @@ class Driver:
         progress = self._reopened(progress, history, rounds)
         if self.spending:
             self.spending.begin(rounds - progress.round)
-        first, due = len(history), time.monotonic() + _CHECKPOINT_SECONDS
+        first = len(history)
         try:
             while progress.round < rounds and not self.has_stopped(history):
                 landed = self._land(progress, history, rounds)
@@ -53,7 +67,7 @@ class Driver:
                 for listener in self.listeners:
                     listener(history[-1])
                 progress = replace(landed, extra=copy.deepcopy(self.extra))
-                due = self._checkpoint(progress, due)
+                self._checkpoint(progress)
                 self._require_progress(history[max(first, len(history) - _MOST_SKIPPED) :])
         finally:
             if self.folder:
@@ -63,23 +77,21 @@ class Driver:
     def _land(self, progress: Progress, history: list[Record], rounds: int) -> Progress:
         """Runs the next round, and records it."""
         state, record = self._round(progress.state, progress.round + 1, rounds)
+        record = replace(record, epsilon=self.spending.meter.spent.epsilon) if self.spending else record
         history.append(record)
         if self.folder:
             self.folder.add(record)
         landed = replace(progress, round=record.round, state=state)
         return landed if self._is_extra(record, rounds) else self._ranked(landed, record)
 
-    def _checkpoint(self, progress: Progress, due: float) -> float:
-        """Saves if it is time, and says when it next will be."""
+    def _checkpoint(self, progress: Progress) -> None:
         if self.folder:
-            if not self._is_due(progress.round, due):
-                return due
-            began = time.monotonic()
-            self.folder.save(progress)
-            due = time.monotonic() + max(_CHECKPOINT_SECONDS, (time.monotonic() - began) / _CHECKPOINT_SHARE)
+            if not self.pacing.is_due(progress.round):
+                return
+            with self.pacing.saving():
+                self.folder.save(progress)
         if isinstance(self.sites, Remote):  # the run can no longer go back, so the sites need nothing older
             self.sites.retain([progress.state, progress.best])
-        return due
 
     def _require_progress(self, latest: Sequence[Record]) -> None:
         """An outage must not use up the rounds of a run between real sites."""
@@ -109,23 +121,24 @@ class Driver:
             return True  # a site that restarted has paid for some round twice
         return bool(history and self.scoring.stop and self.scoring.stop(history))
 
-    def _is_due(self, round: int, due: float) -> bool:
-        return round % self.checkpoint_every == 0 if self.checkpoint_every else time.monotonic() >= due
-
     def _round(self, state: dict[str, Any], number: int, rounds: int) -> tuple[dict[str, Any], Record]:
         began = time.perf_counter()
-        cohort = self.sites.sample(number, self.seed)
+        cohort = self.timeline.invite(number, {slot: state[slot] for slot in self.timeline.initial})
+        state = {slot: held for slot, held in state.items() if slot not in self.timeline.initial}
         cohort = self.spending.admit(cohort, number) if self.spending else cohort
         try:
             output, attendance = self.process.next.run(state, cohort)
         except NoClientsError as error:
-            return state | {"round": state["round"] + 1}, Record(number, absent=error.absent, skipped=str(error))
+            record = Record(
+                number, measurements=self.timeline.measurements([]), absent=error.absent, skipped=str(error)
+            )
+            return state | {"round": state["round"] + 1} | self.timeline.slots(), record
         record = Record(
             number,
             len(attendance.counted),
             round(float(output.result["examples"])),
             plain(output.result["metrics"]),
-            measurements=plain(output.measurements),
+            measurements=plain(output.measurements) | self.timeline.measurements(attendance.counted),
             absent=attendance.absent,
             bytes_sent=self.process.bytes_sent,
             notes=attendance.notes,
@@ -133,7 +146,7 @@ class Driver:
         if not self.spending and (self.scoring.is_due(number) or number == rounds):
             with suppress(NoClientsError):  # a round that has landed stands, also if too few sites score it
                 record = self._scored(record, output.state, cohort)
-        return output.state, replace(record, seconds=time.perf_counter() - began)
+        return output.state | self.timeline.slots(), replace(record, seconds=time.perf_counter() - began)
 
     def _scored(self, record: Record, state: dict[str, Any], cohort: Cohort) -> Record:
         if self.evaluator.chosen:

@@ -17,6 +17,7 @@ from hansa.core.state import round_number, scope, state
 from hansa.core.types import CLIENTS, AtClients, OpaqueType
 from hansa.core.value import Value, value
 from hansa.errors import DefinitionError
+from hansa.learning.buffering import Buffering
 from hansa.learning.client import Client, ClientWork, Trained, Training
 from hansa.learning.finalizers import Finalizer
 from hansa.local.assignment import changed_buffer
@@ -35,6 +36,7 @@ class Algorithm:
     aggregate: Aggregator
     finalize: Finalizer
     weighted: bool
+    buffering: Buffering | None
 
     def process(self, seed: int) -> MeasuredProcess:
         return MeasuredProcess.traced(self.round, {"data": DATA}, seed)
@@ -52,6 +54,10 @@ class Algorithm:
             trained = self.work(client, self.distribute(weights.value))
         if not isinstance(trained, Trained):
             raise DefinitionError("`work` must return what `client.train` gave, changed with `dataclasses.replace`")
+        if personal:
+            personal.set(own - trained.personal)
+        if self.buffering:
+            trained = self.buffering.arrived(trained, client.buffers)
         weight = client.weight(trained)
         with about("the model's update, or a number that goes with it, such as its weight"):
             update = self.aggregate(trained.update, weight)
@@ -63,8 +69,6 @@ class Algorithm:
             with about("the change in the model's buffers, or its weight"):
                 change = operators.mean(trained.buffers, weight)
             buffers.set(operators.map(_changed_buffers, buffers.value, change, returns=buffers.value.member))
-        if personal:
-            personal.set(own - trained.personal)
         with about("the number of examples"):
             examples = operators.sum(trained.examples)
         with about("the training loss or metrics, or their weight"):

@@ -22,9 +22,9 @@ class Spending:
         privacy = mechanism.privacy
         if ledgers and isinstance(sites, Remote):
             raise InputError("real sites keep their own ledgers; leave `ledgers` out")
-        if isinstance(mechanism, Central):
-            _require_central(sites, ledgers)
         cohort = sites.settings.get("cohort", len(sites.members))
+        if isinstance(mechanism, Central):
+            _require_central(cohort / len(sites.members), ledgers)
         if (failing := int(sites.settings.get("dropout", 0) * cohort)) and 1 < mechanism.quorum > cohort - failing:
             raise InputError(f"{failing} clients drop out of every round; give the budget `dropouts={failing}` or more")
         self.mechanism, self.meter = mechanism, run_meter(out, privacy)
@@ -55,11 +55,11 @@ def run_meter(out: PathLike | None, privacy: Privacy) -> Meter:
     return Meter(Ledger(None if out is None else Path(out, "ledger.jsonl")), "run", privacy)
 
 
-def _require_central(sites: Runtime, ledgers: Mapping[str, Ledger]) -> None:
+def _require_central(share_drawn: float, ledgers: Mapping[str, Ledger]) -> None:
     if ledgers:
         raise InputError("the coordinator adds this job's noise, so no site can keep a ledger of it; drop `ledgers`")
-    if (cohort := sites.settings.get("cohort", len(sites.members))) < len(sites.members):
+    if share_drawn < 1:
         raise InputError(
             "a cohort drawn from the seed is not the sample that the accountant assumes; "
-            f"leave `cohort` out, and give the budget `sampling={cohort / len(sites.members):g}`"
+            f"leave `cohort` out, and give the budget `sampling={share_drawn:g}`"
         )

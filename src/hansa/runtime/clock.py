@@ -12,6 +12,7 @@ from hansa.errors import InputError, require_between
 Durations: TypeAlias = Sequence[float] | Mapping[Any, float] | Callable[[int], float] | str
 
 RANDOM = "random"
+SLOT, TIME = "clock", "simulated_time"  # its names in a run's state, and among the measurements
 _FINGERPRINTED = 1000  # clients, of whom a function is asked so that a stored run can recognise it
 
 
@@ -33,8 +34,7 @@ class Clock:
 
     def duration(self, client: int, key: int) -> float:
         if not self._given:
-            uniform = ((int(randomness.fold(key, client)[0]) >> 11) + 0.5) / 2**52
-            return math.exp(NormalDist().inv_cdf(uniform))
+            return math.exp(NormalDist().inv_cdf(uniform(key, client)))
         require_between(f"durations[{self._name(client)}]", given := self._given(client), 0, ends="()")
         return float(given)
 
@@ -56,3 +56,12 @@ class Clock:
         if len(durations) != self._clients:
             raise InputError(f"`durations` has {len(durations)} numbers, and there are {self._clients} clients")
         return list(durations).__getitem__
+
+
+def key_for(seed: int) -> int:
+    return randomness.derive(seed, "durations")
+
+
+def uniform(key: int, client: int) -> float:
+    """Draws a client's number strictly between 0 and 1."""
+    return ((int(randomness.fold(key, client)[0]) >> 11) + 0.5) / 2**52

@@ -84,7 +84,7 @@ class Coordinator(Remote):
             raise InputError(f"`spool` must be a folder, and there is none at {spool}")
         self.quorum, self.deadline, self.patience = quorum, deadline, patience
         self._listen, self._spool = listen, None if spool is None else Path(spool)
-        self._data, self._shared = TRAIN, _Shared(manifest)
+        self._data, self._awaits_gone, self._shared = TRAIN, True, _Shared(manifest)
 
     @property
     def members(self) -> Sequence[int]:
@@ -113,11 +113,20 @@ class Coordinator(Remote):
         view.quorum = view.deadline = None
         return view
 
+    def present(self) -> Self:
+        """Gives the same sites, for a step that goes on without those that are gone."""
+        view = copy.copy(self)
+        view._awaits_gone = False
+        return view
+
     def name(self, client: int) -> str:
         return self.sites[client]
 
     def sample(self, round: int, seed: int = 0) -> Self:
         return self
+
+    def presence(self) -> dict[str, tuple[str, float | None]]:
+        return self._hub.presence()
 
     def announce(self, name: str, value: Any) -> None:
         """Tells every site a plain value, also those that join or restart later. Announce it again on resuming."""
@@ -142,13 +151,32 @@ class Coordinator(Remote):
     def run(
         self, exchange: Exchange, message: Sequence[Any], clients: Sequence[int], held: Sequence[PerClient | None]
     ) -> Reply:
-        if self._shared.manifest is None:
-            raise InputError("the sites answer only under a manifest; pass one to the Coordinator")
-        plain = [to_plain(node.member, value) for node, value in zip(exchange.message, message, strict=True)]
-        questions = {self.name(client): self._question(exchange, plain, client, held) for client in clients}
+        plain, questions = self._questions(exchange, message, clients, held)
         if not exchange.masked:
             return self._collect(exchange, questions, clients, least=1).reply
         return self._run_masked(exchange, questions, clients, label_of(exchange, self._data, plain))
+
+    def assign(
+        self, exchange: Exchange, message: Sequence[Any], clients: Sequence[int], held: Sequence[PerClient | None]
+    ) -> None:
+        """Starts an exchange at some sites, and does not wait. `take` gives their replies, one by one."""
+        self._hub.assign(self._questions(exchange, message, clients, held)[1], most_in_first_answer(exchange))
+
+    def take(self, exchange: Exchange, seconds: float) -> tuple[int, Reply] | None:
+        if not (finished := self._hub.take(seconds)):
+            return None
+        collection = Collection(exchange, Host(names=self.sites), self._data)
+        collection.add(client := self.sites.index(finished[0]), finished[1])
+        self._shared.newest |= collection.versions
+        if collection.failures and not self.quorum:
+            raise collection.failures[0]
+        return client, collection.reply
+
+    def at_work(self) -> int:
+        return self._hub.at_work()
+
+    def recall(self) -> None:
+        self._hub.recall()
 
     def _run_masked(
         self, exchange: Exchange, questions: Mapping[str, Any], clients: Sequence[int], label: str
@@ -173,7 +201,7 @@ class Coordinator(Remote):
         self, exchange: Exchange, questions: Mapping[str, Any], clients: Sequence[int], least: int
     ) -> Collection:
         quorum = min(max(self.quorum or len(clients), least), len(clients))
-        answers = self._hub.ask(questions, most_in_first_answer(exchange), quorum, self.deadline)
+        answers = self._hub.ask(questions, most_in_first_answer(exchange), quorum * self._awaits_gone, self.deadline)
         collection = Collection(exchange, Host(names=self.sites), self._data)
         for client in clients:
             collection.add(client, answers.get(self.name(client)))
@@ -181,9 +209,19 @@ class Coordinator(Remote):
         if len(clients) - len(collection.failures) < quorum:
             raise collection.failures[0]
         counted = len(clients) - len(collection.reply.absent)
-        if len(answers) - len(collection.failures) < quorum or (self.quorum and counted < quorum):
+        is_short = self._awaits_gone and len(answers) - len(collection.failures) < quorum
+        if is_short or (self.quorum and counted < quorum):
             abandon(collection.reply, clients)
         return collection
+
+    def _questions(
+        self, exchange: Exchange, message: Sequence[Any], clients: Sequence[int], held: Sequence[PerClient | None]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """Gives the message in plain form, and each site's question."""
+        if self._shared.manifest is None:
+            raise InputError("the sites answer only under a manifest; pass one to the Coordinator")
+        plain = [to_plain(node.member, value) for node, value in zip(exchange.message, message, strict=True)]
+        return plain, {self.name(client): self._question(exchange, plain, client, held) for client in clients}
 
     def _question(
         self, exchange: Exchange, message: list[Any], client: int, held: Sequence[PerClient | None]

@@ -41,6 +41,25 @@ class Hub:
         parcels = {site: Parcel(question) for site, question in questions.items()}
         return self._call(self._mailboxes.ask(parcels, most_bytes, quorum, deadline))
 
+    def assign(self, questions: Mapping[str, Any], most_bytes: int) -> None:
+        """Leaves a question with each of some sites, and does not wait. `ask` reaches such a site once it is done."""
+        self._call(self._mailboxes.assign({site: Parcel(question) for site, question in questions.items()}, most_bytes))
+
+    def at_work(self) -> int:
+        """Counts the assigned questions whose answers have not been taken, except at sites that are gone."""
+        return self._call(self._mailboxes.at_work())
+
+    def take(self, seconds: float) -> tuple[str, Answer] | None:
+        """Gives the earliest answer to an assigned question, and its site. It waits for one, at most so long."""
+        return self._call(self._mailboxes.take(seconds))
+
+    def recall(self) -> None:
+        """Withdraws all assigned questions."""
+        self._call(self._mailboxes.recall())
+
+    def presence(self) -> dict[str, tuple[str, float | None]]:
+        return self._call(self._mailboxes.presence())
+
     def announce(self, name: str, value: Any) -> None:
         """Offers a value to every site, for as long as the hub is open."""
         self._call(self._mailboxes.announce(name, Parcel(value)))

@@ -38,7 +38,7 @@ class Answer:
     """One attempt at an upload. It counts whole or not at all."""
 
     def __init__(self, attempt: str, size: int, spool: Path | None) -> None:
-        self.attempt, self.size, self.received = attempt, size, 0
+        self.attempt, self.size, self.received, self.time = attempt, size, 0, time.monotonic()
         self._file = SpooledTemporaryFile(_IN_MEMORY, dir=str(spool) if spool else None)  # noqa: SIM115
 
     @property
@@ -47,6 +47,7 @@ class Answer:
 
     def append(self, piece: bytes) -> None:
         self.received += self._file.write(piece)
+        self.time = time.monotonic()
 
     def read(self) -> Any:
         if not self.size:
@@ -63,7 +64,9 @@ class Mailbox:
     question: Posted | None = None
     most_bytes: int = 0  # of the answer
     answer: Answer | None = None
+    is_assigned: bool = False  # the question stands until it is answered, and others wait behind it
     heard: float = field(default_factory=time.monotonic)
+    has_come: bool = False
     has_left: bool = False
     news: asyncio.Event = field(default_factory=asyncio.Event)
     _allowance: float = REQUESTS_A_SECOND
@@ -75,7 +78,7 @@ class Mailbox:
     def hear(self) -> None:
         now = time.monotonic()
         self._allowance = min(REQUESTS_A_SECOND, self._allowance + (now - self.heard) * REQUESTS_A_SECOND)
-        self.heard, self.has_left = now, False
+        self.heard, self.has_come, self.has_left = now, True, False
 
     def admit_request(self) -> bool:
         """Notes a sign of life, and says whether the site keeps to its rate."""
@@ -89,6 +92,17 @@ class Mailbox:
             self.answer.discard()
         self.answer = answer
 
+    def put(self, question: Parcel, most_bytes: int, is_assigned: bool = False) -> None:
+        self.question, self.most_bytes, self.is_assigned = Posted(question), most_bytes, is_assigned
+        self.news.set()
+
+    def empty(self) -> Answer | None:
+        """Withdraws the question, and gives its answer if that is whole."""
+        if not self.has_answered:
+            self.replace_answer(None)
+        answer, self.question, self.answer, self.is_assigned = self.answer, None, None, False
+        return answer
+
 
 class Mailboxes:
     """A site counts as gone once it has left, or has been silent for `patience` seconds."""
@@ -99,6 +113,7 @@ class Mailboxes:
         self.announcements: dict[str, Posted] = {}
         self.stopped: str | None = None
         self.progress = asyncio.Event()
+        self._finished: dict[str, Answer] = {}  # answers to assigned questions, until they are taken
 
     def notice(self, box: Mailbox) -> Notice:
         question = box.question.ticket if box.question and not box.has_answered else None
@@ -117,20 +132,47 @@ class Mailboxes:
         self, questions: Mapping[str, Parcel], most_bytes: int, quorum: int, deadline: float | None
     ) -> dict[str, Answer]:
         """Waits for every site or, once `quorum` have answered, for those not gone. The deadline ends all waiting."""
-        boxes = {site: self.of[site] for site in questions}
-        for site, box in boxes.items():
-            box.question, box.most_bytes = Posted(questions[site]), most_bytes
-            box.news.set()
         try:
-            await self._await_answers(boxes, quorum, math.inf if deadline is None else deadline)
-            answers = {site: box.answer for site, box in boxes.items() if box.answer and box.answer.is_whole}
-            for site in answers:
-                boxes[site].answer = None
-            return answers
+            await self._await_answers(questions, most_bytes, quorum, math.inf if deadline is None else deadline)
         finally:
-            for box in boxes.values():
-                box.question = None
-                box.replace_answer(None)
+            answers = {site: self.of[site].empty() for site in questions if not self.of[site].is_assigned}
+        return {site: answer for site, answer in answers.items() if answer}
+
+    async def assign(self, questions: Mapping[str, Parcel], most_bytes: int) -> None:
+        for site, question in questions.items():
+            self.of[site].put(question, most_bytes, is_assigned=True)
+
+    async def at_work(self) -> int:
+        return len(self._finished) + sum(box.is_assigned and not self._is_gone(box) for box in self.of.values())
+
+    async def take(self, seconds: float) -> tuple[str, Answer] | None:
+        self._shelve()
+        if not self._finished:
+            await _wait(self.progress, seconds)
+            self._shelve()
+        site = min(self._finished, key=lambda site: self._finished[site].time, default=None)
+        return None if site is None else (site, self._finished.pop(site))
+
+    async def recall(self) -> None:
+        for box in self.of.values():
+            box.replace_answer(None)
+            box.empty()
+        while self._finished:
+            self._finished.popitem()[1].discard()
+
+    def _shelve(self) -> None:
+        """Frees the mailboxes of the sites that have finished what was assigned."""
+        for site, box in self.of.items():
+            if box.is_assigned and box.has_answered and (answer := box.empty()):
+                self._finished[site] = answer
+
+    def _unanswered(self, questions: Mapping[str, Parcel], most_bytes: int) -> list[str]:
+        """Puts each question as soon as its site is free, and names the sites that have yet to answer."""
+        self._shelve()
+        for site, question in questions.items():
+            if self.of[site].question is None:
+                self.of[site].put(question, most_bytes)
+        return [site for site in questions if not self.of[site].has_answered]
 
     async def see_off(self, stopped: str | None, seconds: float) -> list[str]:
         """Gives the sites time to hear the last news, and names those that may not have."""
@@ -140,17 +182,31 @@ class Mailboxes:
             await _wait(self.progress, _LOOK_SECONDS)
         return [site for site, box in self.of.items() if not box.has_left]
 
-    async def _await_answers(self, boxes: Mapping[str, Mailbox], quorum: int, deadline: float) -> None:
+    async def _await_answers(
+        self, questions: Mapping[str, Parcel], most_bytes: int, quorum: int, deadline: float
+    ) -> None:
         began = reminded = time.monotonic()
-        while (missing := [site for site, box in boxes.items() if not box.has_answered]) and (
-            (now := time.monotonic()) - began < deadline
-        ):
-            if len(boxes) - len(missing) >= quorum and all(self._is_gone(boxes[site]) for site in missing):
+        while (missing := self._unanswered(questions, most_bytes)) and (now := time.monotonic()) - began < deadline:
+            if len(questions) - len(missing) >= quorum and all(self._is_gone(self.of[site]) for site in missing):
                 return
             if now - reminded > _REMIND_SECONDS:
                 _log.warning("still waiting for %s%s", ", ".join(missing[:10]), ", ..." * (len(missing) > 10))
                 reminded = now
             await _wait(self.progress, _LOOK_SECONDS)
+
+    async def presence(self) -> dict[str, tuple[str, float | None]]:
+        """Says how each site stands, and when it was last heard, in seconds since 1970."""
+        offset = time.time() - time.monotonic()
+        return {
+            site: (self._standing(box), box.heard + offset if box.has_come else None) for site, box in self.of.items()
+        }
+
+    def _standing(self, box: Mailbox) -> str:
+        if not box.has_come:
+            return "unseen"
+        if self._is_gone(box):
+            return "left" if box.has_left else "silent"
+        return "working" if box.question and not box.has_answered else "waiting"
 
     def _is_gone(self, box: Mailbox) -> bool:
         return box.has_left or time.monotonic() - box.heard > self.patience

@@ -1,0 +1,55 @@
+"""Buffers that real sites fill."""
+
+import logging
+import math
+import time
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+from hansa.core.exchange import Reply
+from hansa.runtime.buffered.filling import Filling, Limits, Work
+from hansa.runtime.coordinator import Coordinator
+from hansa.runtime.masked.roll import abandon
+
+_log = logging.getLogger("hansa")
+_LOOK_SECONDS, _REMIND_SECONDS = 0.25, 30.0
+
+
+class RealFilling(Filling):
+    """A site's question stands until it is answered, so one that restarts takes it up again, and answers it once.
+
+    Nothing is stored. A coordinator that restarts sets all sites to work anew, and no earlier answer fits that.
+    """
+
+    def __init__(self, coordinator: Coordinator, seed: int, limits: Limits) -> None:
+        self._coordinator = coordinator.present()
+        super().__init__(self._coordinator, seed, limits)
+        self._finished: dict[int, Reply] = {}
+
+    def close(self) -> None:
+        self._coordinator.recall()
+
+    def _fill(self, work: Work) -> Reply:
+        reply = super()._fill(work)
+        self._finished.clear()  # those that were too stale
+        is_short = len(reply.kept) < min(self._coordinator.quorum or 1, self._limits.buffer)
+        return abandon(reply, list(reply.kept)) if is_short else reply
+
+    def _arrivals(self, work: Work, free: Iterator[int]) -> Iterator[int]:
+        began = reminded = time.monotonic()
+        while (now := time.monotonic()) - began < (self._coordinator.deadline or math.inf):
+            # A site that is gone keeps its question, but not its place.
+            if starting := list(islice(free, max(0, self._concurrency - self._coordinator.at_work()))):
+                self._coordinator.assign(work.exchange, work.message, starting, work.held)
+                self._working |= dict.fromkeys(starting, self._version)
+            if not self._working:
+                return
+            if finished := self._coordinator.take(work.exchange, _LOOK_SECONDS):
+                client, self._finished[client] = finished
+                yield client
+            elif now - reminded > _REMIND_SECONDS:
+                _log.warning("still waiting for some of %s", ", ".join(map(self.name, sorted(self._working)[:10])))
+                reminded = now
+
+    def _outcome(self, work: Work, version: int, clients: Sequence[int]) -> Reply:
+        return work.exchange.merge([self._finished.pop(client) for client in clients])
