@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -68,6 +68,11 @@ class Runtime(Cohort):
     @abstractmethod
     def sample(self, round: int, seed: int = 0) -> Cohort:
         """Gives the cohort that is invited to a round."""
+
+    @property
+    def positions(self) -> Mapping[str, int]:
+        """Each member's number, by its name."""
+        return {self.name(client): client for client in self.members}
 
     @property
     def settings(self) -> dict[str, Any]:

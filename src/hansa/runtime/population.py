@@ -6,7 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import DataLoader, TensorDataset
 
 from hansa.core.cohort import CHUNK_BYTES, MOST_IN_CHUNK, PerClient
@@ -35,9 +37,9 @@ class Population:
         _check(clients)
         self.keys = list(clients) if isinstance(clients, Mapping) else None
         self.names = None if self.keys is None else [str(key) for key in self.keys]
-        self._is_in_memory = type(clients) in (list, tuple, dict)
+        self.is_in_memory = type(clients) in (list, tuple, dict)
         # A copy of the container, as workers would not see it change.
-        self.clients, self.chunk = copy.copy(clients) if self._is_in_memory else clients, chunk
+        self.clients, self.chunk = copy.copy(clients) if self.is_in_memory else clients, chunk
         self._sizes: dict[int, tuple[int, int]] = {}
 
     def __len__(self) -> int:
@@ -48,11 +50,17 @@ class Population:
 
     def size(self, client: int) -> tuple[int, int]:
         """Gives a client's examples and bytes. Clients made on demand are all taken to be like the first."""
-        client = client if self._is_in_memory else 0
+        client = client if self.is_in_memory else 0
         if client not in self._sizes:
-            data = self[client]
+            with Host(names=self.names).acting_for(client):
+                data = self[client]
             self._sizes[client] = count_examples(data) or 0, count_bytes(data)
         return self._sizes[client]
+
+    def examples(self, clients: Sequence[int]) -> NDArray[np.int64]:
+        if self.is_in_memory:
+            return np.array([self.size(client)[0] for client in clients])
+        return np.full(len(clients), self.size(0)[0])
 
     def serve(self, exchange: Exchange, host: Host, request: Request) -> Reply:
         groups = (self._group(host, chunk, request.held) for chunk in self._chunks(exchange, host, request.clients))
@@ -67,7 +75,7 @@ class Population:
 
     def _chunk_size(self, exchange: Exchange, host: Host, clients: Sequence[int]) -> int:
         room, most = (CHUNK_BYTES, MOST_IN_CHUNK) if host.device.type == "cpu" else _ON_ACCELERATOR
-        examples, data_bytes = map(max, zip(*map(self.size, clients), strict=True))
+        examples, data_bytes = map(max, zip(*map(self.size, clients if self.is_in_memory else [0]), strict=True))
         each = exchange.footprint + sum(step.scratch(examples) for step in exchange.steps)
         fitting = min(most, room // max(each, 1), max(_DATA_BYTES, room) // max(data_bytes, 1))
         # Even chunks, as a short last one would need as many calls as a full one.

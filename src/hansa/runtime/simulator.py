@@ -1,4 +1,4 @@
-"""The simulator: every client of a federation on this machine."""
+"""The simulator: every client of a federation, on this machine or on a Ray cluster."""
 
 from __future__ import annotations
 
@@ -7,15 +7,18 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.util import find_spec
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from hansa import randomness
 from hansa.core.cohort import Cohort, PerClient, Runtime
 from hansa.core.exchange import Exchange, Reply
+from hansa.core.numbering import Numbering
 from hansa.core.steps import Host
 from hansa.errors import InputError, require_between, require_count
 from hansa.runtime.clock import Clock, Durations
@@ -24,6 +27,9 @@ from hansa.runtime.masked.simulating import Rehearsal, as_if_masked
 from hansa.runtime.population import Population, Request
 from hansa.runtime.workers import Workers, can_fork
 
+if TYPE_CHECKING:
+    from hansa.runtime.cluster import Cluster
+
 ENGINES = ("auto", "loop", "stacked", "vmap")
 _WORTH_A_WORKER = 50_000_000  # multiply-adds: a few milliseconds, which is what reaching a worker costs
 _CLIENTS_A_WORKER = 4
@@ -31,13 +37,13 @@ _SMALL_BYTES = 4 * 2**20  # up to here, one thread does the server's steps in a 
 
 
 class Simulator(Runtime):
-    """Runs clients whose data is all on this machine.
+    """Runs clients whose data is all at hand.
 
     `clients` is a sequence with one item a client, or a dict by name. `cohort` of them are drawn each round, and the
-    share `dropout` of those fail. `workers` is a number of processes; by default there is one a core when the work is
-    large enough. `chunk` is how many clients train together. With `protocols`, secure sums run the real protocol in
-    memory, and not just its arithmetic. `durations` says how long each client works, and puts simulated time in the
-    records.
+    share `dropout` of those fail. `workers` is a number of processes, or "ray" for a cluster that is already running;
+    by default there is one a core when the work is large enough. `chunk` is how many clients train together. With
+    `protocols`, secure sums run the real protocol in memory, and not just its arithmetic. `durations` says how long
+    each client works, and puts simulated time in the records.
     """
 
     def __init__(
@@ -47,14 +53,15 @@ class Simulator(Runtime):
         *,
         engine: str = "auto",
         device: str | int | torch.device = "cpu",
-        workers: int | None = None,
+        workers: int | Literal["ray"] | None = None,
         dropout: float = 0.0,
         chunk: int | None = None,
         protocols: bool = False,
         durations: Durations | None = None,
     ) -> None:
-        for name, count in {"cohort": cohort, "workers": workers, "chunk": chunk}.items():
-            require_count(name, 1 if count is None else count, least=0 if name == "workers" else 1)
+        for name, count in {"cohort": cohort, "chunk": chunk}.items():
+            require_count(name, 1 if count is None else count)
+        _require_workers(workers)
         require_between("dropout", dropout, 0, 1, ends="[]")
         if engine not in ENGINES:
             raise InputError(f"`engine` must be one of {', '.join(ENGINES)}, not {engine!r}")
@@ -63,14 +70,19 @@ class Simulator(Runtime):
         if cohort and cohort > len(clients):
             raise InputError(f"a cohort of {cohort} cannot be drawn from {len(clients)} clients")
         self.cohort, self.engine, self.workers, self.dropout = cohort or len(clients), engine, workers, dropout
-        self.device, self.protocols = _usable(device), protocols
+        self.device, self.protocols = _on_ray(device) if workers == "ray" else _usable(device), protocols
         self._depth = self._threads = 0
         self._hosts: dict[Exchange, Host] = {}
         self._pools: dict[Exchange, Workers] = {}
+        self._cluster: Cluster | None = None
 
     @property
     def members(self) -> Sequence[int]:
         return range(len(self._population))
+
+    @property
+    def positions(self) -> Mapping[str, int]:
+        return super().positions if self._population.names else Numbering(len(self._population))
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -116,7 +128,7 @@ class Simulator(Runtime):
     def _run_plain(self, exchange: Exchange, request: Request) -> Reply:
         message, clients, held = request.message, request.clients, request.held
         self._restore_threads()
-        if len(shares := self._shares(exchange, clients)) == 1:
+        if len(shares := self._shares(exchange, clients)) == 1 and not self._cluster:
             host = self._hosts.setdefault(exchange, self._new_host())
             return self._population.serve(exchange, host, request)
         if exchange.footprint < _SMALL_BYTES:
@@ -124,6 +136,8 @@ class Simulator(Runtime):
             self._threads = torch.get_num_threads()
             torch.set_num_threads(1)
         requests = [Request(message, share, [None if h is None else h.only(share) for h in held]) for share in shares]
+        if self._cluster:
+            return exchange.merge(self._cluster.map(exchange, requests))
         try:
             return exchange.merge(self._pool(exchange, len(shares)).map(requests))
         except BaseException:
@@ -136,22 +150,23 @@ class Simulator(Runtime):
         self._threads = 0
 
     def _new_host(self) -> Host:
-        return Host(self.device, self.engine, self._population.names)
+        return Host(randomness.CPU if self.workers == "ray" else self.device, self.engine, self._population.names)
 
     def _shares(self, exchange: Exchange, clients: Sequence[int]) -> list[Sequence[int]]:
         """Cuts the clients into runs of about equal work, by a rule that gives the same sums every time."""
+        if self._cluster:  # clients that are made on demand are made only there
+            is_known = self._population.is_in_memory
+            examples = self._population.examples(clients) if is_known else np.zeros(len(clients), np.int64)
+            return _cut(clients, examples, self._cluster.size)
         steps = [step for step in exchange.steps if step.cost(1)]
         if self.workers is None and not (steps and self.device.type == "cpu" and can_fork()):
             return [clients]
-        examples = np.array([self._population.size(client)[0] for client in clients])
+        examples = self._population.examples(clients)
         sizes, counts = np.unique(examples, return_counts=True)
         cost = sum(
             step.cost(int(size)) * int(count) for step in steps for size, count in zip(sizes, counts, strict=True)
         )
-        count = self.workers if self.workers is not None else _worthwhile(len(clients), cost)
-        reach = np.cumsum(examples + 1) - (examples + 1) / 2
-        cuts = np.searchsorted(reach, np.linspace(0, examples.sum() + len(clients), max(count, 1) + 1))
-        return [clients[start:stop] for start, stop in pairwise(cuts.tolist()) if start < stop]
+        return _cut(clients, examples, _worthwhile(len(clients), cost) if self.workers is None else int(self.workers))
 
     def _pool(self, exchange: Exchange, count: int) -> Workers:
         if exchange in self._pools and len(self._pools[exchange].pipes) < count:
@@ -161,6 +176,10 @@ class Simulator(Runtime):
         return self._pools[exchange]
 
     def __enter__(self) -> Simulator:
+        if self.workers == "ray" and not self._cluster:
+            from hansa.runtime.cluster import Cluster
+
+            self._cluster = Cluster(self._population, self.device, self.engine)
         self._depth += 1
         return self
 
@@ -174,6 +193,9 @@ class Simulator(Runtime):
         self._hosts.clear()
         while self._pools:
             self._pools.popitem()[1].close()
+        cluster, self._cluster = self._cluster, None
+        if cluster:
+            cluster.close()
 
 
 @dataclass(frozen=True)
@@ -204,11 +226,33 @@ class _Sample(Cohort):
         self.simulator.__exit__()
 
 
+def _cut(clients: Sequence[int], examples: NDArray[np.int64], count: int) -> list[Sequence[int]]:
+    reach = np.cumsum(examples + 1) - (examples + 1) / 2
+    cuts = np.searchsorted(reach, np.linspace(0, examples.sum() + len(clients), max(count, 1) + 1))
+    return [clients[start:stop] for start, stop in pairwise(cuts.tolist()) if start < stop]
+
+
 def _worthwhile(clients: int, cost: int) -> int:
     """A worker has one thread, so a few of them would lose to one process that uses all the cores."""
     cores = torch.get_num_threads()
     count = min(cores, clients // _CLIENTS_A_WORKER, cost // _WORTH_A_WORKER)
     return count if 2 * count >= min(cores, 8) else 1
+
+
+def _require_workers(workers: object) -> None:
+    if not isinstance(workers, str):
+        require_count("workers", 1 if workers is None else workers, least=0)
+    elif workers != "ray":
+        raise InputError(f'`workers` must be a number of processes or "ray", not {workers!r}')
+    elif not find_spec("ray"):
+        raise InputError("""workers="ray" needs Ray; run: pip install 'hansa[ray]'""")
+
+
+def _on_ray(device: str | int | torch.device) -> torch.device:
+    """This process need not have a GPU itself. Ray shows each worker one, as its first."""
+    if str(device) not in ("cpu", "cuda"):
+        raise InputError(f'on Ray, `device` is "cpu", or "cuda" for a GPU of its own at each worker, not {device!r}')
+    return torch.device(device)
 
 
 def _usable(device: str | int | torch.device) -> torch.device:

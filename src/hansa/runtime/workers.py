@@ -12,10 +12,10 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-import cloudpickle
 import torch
 
 from hansa.errors import ClientError, DefinitionError, HansaError, InputError
+from hansa.runtime.pickling import Pickler
 from hansa.runtime.pipes import Pipe, shared_memory
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -34,7 +34,7 @@ class Workers:
     def __init__(self, count: int, serve: Callable[[Any], Any]) -> None:
         forks = can_fork()
         context: Any = multiprocessing.get_context("fork" if forks else "spawn")
-        task = serve if forks else cloudpickle.dumps(serve)
+        task = serve if forks else Pickler().dumps(serve)
         self.pipes: list[Pipe] = []
         self.processes: list[multiprocessing.Process] = []
         try:
@@ -62,7 +62,7 @@ class Workers:
                 pipe.send(request)
             while waiting := [pipe for pipe in pipes if pipe not in replies]:
                 ready = wait([pipe.connection for pipe in waiting])
-                replies |= {pipe: _reply(pipe) for pipe in waiting if pipe.connection in ready}
+                replies |= {pipe: opened(pipe.receive()) for pipe in waiting if pipe.connection in ready}
         except (EOFError, ConnectionError):
             raise HansaError(
                 "a worker process died, perhaps for want of memory; `workers=1` runs the clients in this process"
@@ -76,8 +76,17 @@ class Workers:
             pipe.connection.close()
 
 
-def _reply(pipe: Pipe) -> Any:
-    reply, failure = pipe.receive()
+def attempt(work: Callable[[], Any]) -> tuple[Any, Any]:
+    """Gives a reply or a failure. A failure is plain text, as a user's exception may not survive pickling."""
+    try:
+        return work(), None
+    except Exception as error:
+        kind = type(error) if isinstance(error, InputError | DefinitionError) else ClientError
+        return None, (kind, str(error), traceback.format_exc())
+
+
+def opened(outcome: tuple[Any, Any]) -> Any:
+    reply, failure = outcome
     if failure:
         kind, message, trace = failure
         raise kind(message) from WorkerTraceback(f"\n{trace}")
@@ -88,16 +97,17 @@ def _work(pipe: Pipe, task: Any, inherited: Connection | None) -> None:
     if inherited:
         inherited.close()  # or the pipe would stay open when the parent is killed
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
-    torch.set_num_threads(1)
-    _keep_freed_memory()
+    settle_in()
     serve = pickle.loads(task) if isinstance(task, bytes) else task
     with suppress(EOFError, ConnectionError):
         while True:
             _answer(pipe, serve, pipe.receive())
 
 
-def _keep_freed_memory() -> None:
-    """glibc would hand each chunk's memory back to the kernel, and fault it in again for the next."""
+def settle_in() -> None:
+    """Makes this process a worker."""
+    torch.set_num_threads(1)
+    # glibc would hand each chunk's memory back to the kernel, and fault it in again for the next.
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
@@ -105,8 +115,6 @@ def _keep_freed_memory() -> None:
 
 
 def _answer(pipe: Pipe, serve: Callable[[Any], Any], request: Any) -> None:
-    try:
-        pipe.send((serve(request), None))
-    except Exception as error:
-        kind = type(error) if isinstance(error, InputError | DefinitionError) else ClientError
-        pipe.send((None, (kind, str(error), traceback.format_exc())))
+    _, failure = attempt(lambda: pipe.send((serve(request), None)))  # a reply may fail to be pickled
+    if failure:
+        pipe.send((None, failure))

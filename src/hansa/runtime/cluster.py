@@ -1,0 +1,156 @@
+"""A simulator's workers on a Ray cluster. What does not change from round to round goes to the object store once."""
+
+import os
+import pickle
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import ray
+import torch
+from torch import nn
+
+from hansa.core.exchange import Exchange, Reply
+from hansa.core.steps import Host
+from hansa.errors import InputError
+from hansa.runtime.actors import Actors
+from hansa.runtime.pickling import Pickler, WithoutFrozen, with_frozen
+from hansa.runtime.population import Population, Request
+from hansa.runtime.workers import attempt, settle_in
+
+_HOW_TO_START = (
+    'workers="ray" needs a running cluster, and Hansa starts none: call `ray.init()` first, '
+    "or run `ray start --head` and set RAY_ADDRESS to the address that it prints"
+)
+
+# Simulators that are open together, as for training and validation, would otherwise wait for each other's cores.
+_pools: dict[str, Actors] = {}
+_open: list["Cluster"] = []
+
+
+class Cluster:
+    """There is a worker for each of the cluster's CPUs or, if the device is not the CPU, for each of its GPUs."""
+
+    def __init__(self, population: Population, device: torch.device, engine: str) -> None:
+        _connect()
+        self._resource = "CPU" if device.type == "cpu" else "GPU"
+        self.size = int(ray.cluster_resources().get(self._resource, 0))
+        if not self.size:
+            raise InputError(f"the Ray cluster has no {self._resource}; add a node with one, or change `device`")
+        self._population, self._host = population, Host(device, engine)
+        self._data: Any = None
+        self._exchanges: dict[Exchange, Any] = {}
+        self._frozen: dict[int, Any] = {}  # by the `id` of a parameter, which its exchange keeps alive
+        if self._resource not in _pools:
+            _pools[self._resource] = Actors(Worker, on_gpu=self._resource == "GPU")
+        _open.append(self)
+
+    def map(self, exchange: Exchange, requests: Sequence[Request]) -> list[Reply]:
+        """The requests have one message, which is stored once for them all."""
+        if not ray.is_initialized():
+            raise InputError("Ray was shut down in the middle of a run")
+        order = self._stored_data(), self._stored(exchange), ray.put(Pickler().dumps(requests[0].message))
+        in_use = {stored.hex() for cluster in _open for stored in cluster._in_use}
+        calls = [(order, in_use, Pickler().dumps(replace(request, message=()))) for request in requests]
+        return [pickle.loads(reply) for reply in _pools[self._resource].map(calls)]
+
+    @property
+    def _in_use(self) -> list[Any]:
+        return [] if self._data is None else [self._data, *self._exchanges.values()]
+
+    def _stored_data(self) -> Any:
+        if self._data is None:
+            with _sending("the clients"):
+                self._data = _put_for_viewing(self._population)
+        return self._data
+
+    def _stored(self, exchange: Exchange) -> Any:
+        if exchange not in self._exchanges:
+            with _sending("the job"):
+                pickled = (pickler := WithoutFrozen()).dumps((exchange, self._host))
+            known = {key: stored for cluster in _open for key, stored in cluster._frozen.items()}
+            frozen = {key: known.get(key) or _put_for_viewing(value.data) for key, value in pickler.frozen.items()}
+            self._exchanges[exchange] = ray.put((pickled, frozen))
+            self._frozen |= frozen
+        return self._exchanges[exchange]
+
+    def close(self) -> None:
+        _open.remove(self)
+        if all(other._resource != self._resource for other in _open):
+            _pools.pop(self._resource).close()
+
+
+@dataclass
+class Worker:
+    """An actor. It keeps the data and the engines from one round to the next."""
+
+    _loaded: dict[str, Any] = field(default_factory=dict)
+
+    def greet(self) -> None:
+        settle_in()
+        warnings.filterwarnings("ignore", "The given .* is not writable")  # views of the object store
+
+    def answer(self, order: Sequence[Any], in_use: Collection[str], request: bytes) -> Any:
+        self._loaded = {key: value for key, value in self._loaded.items() if key in in_use}
+        return attempt(partial(self._serve, *order, request))
+
+    def _load(self, stored: Any, read: Callable[..., Any]) -> Any:
+        if stored.hex() not in self._loaded:
+            self._loaded[stored.hex()] = read(*ray.get(stored))
+        return self._loaded[stored.hex()]
+
+    def _serve(self, data: Any, job: Any, message: Any, request: bytes) -> bytes:
+        with _receiving():
+            population, (exchange, host) = self._load(data, _viewed), self._load(job, _job)
+            whole = replace(pickle.loads(request), message=pickle.loads(ray.get(message)))
+        host.names = population.names
+        return Pickler().dumps(population.serve(exchange, host, whole))
+
+
+def _connect() -> None:
+    if ray.is_initialized():
+        return
+    if (address := os.environ.get("RAY_ADDRESS", "")) in ("", "local"):  # with these, `ray.init` would start one
+        raise InputError(_HOW_TO_START)
+    try:
+        ray.init(address)
+    except (ConnectionError, ValueError) as error:
+        raise InputError(f"there is no Ray cluster at RAY_ADDRESS={address}; {_HOW_TO_START}") from error
+
+
+def _put_for_viewing(value: Any) -> Any:
+    """The workers of a node will all read the same memory."""
+    buffers: list[pickle.PickleBuffer] = []
+    return ray.put((Pickler(buffers).dumps(value), buffers))
+
+
+def _viewed(pickled: bytes, buffers: Sequence[Any]) -> Any:
+    return pickle.loads(pickled, buffers=buffers)
+
+
+def _job(pickled: bytes, frozen: dict[int, Any]) -> Any:
+    stored = zip(frozen, ray.get(list(frozen.values())), strict=True)
+    return with_frozen(pickled, {key: nn.Parameter(_viewed(*parts), requires_grad=False) for key, parts in stored})
+
+
+@contextmanager
+def _sending(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, pickle.PicklingError) as error:
+        raise InputError(
+            f"{what} cannot be sent to Ray's workers: {error}; open files and connections where they are used"
+        ) from error
+
+
+@contextmanager
+def _receiving() -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise InputError(
+            f"a Ray worker cannot import `{error.name}`; install it on every node, or list it in Ray's `runtime_env`"
+        ) from error
