@@ -1,0 +1,197 @@
+"""One organisation's part in split learning: its networks, and their messages to and from the others."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from hansa.errors import InputError, require_count
+from hansa.privacy import noise
+from hansa.randomness import borrowed_globals, derive
+from hansa.vertical.compression import compress
+from hansa.vertical.gradients import Keyed, Tensors
+from hansa.vertical.messages import Activations, Interfaces, ReturnedGradients, Shape, Shapes, received
+from hansa.vertical.networks import device_of
+from hansa.vertical.party import Batch, Party, Pass
+from hansa.vertical.party_file import names
+from hansa.vertical.routes import Inbox, Routes
+from hansa.vertical.wiring import Interface, Node, Wire, describe, wire
+from hansa.wire.channel import Peers
+from hansa.wire.codec import MessageError
+
+OnGradients: TypeAlias = Callable[[str, Tensors], object]  # a peer, and the gradients of its tensors as they leave
+
+
+class Member:
+    """All members call the same methods in the same order, on batches of the same rows."""
+
+    def __init__(self, name: str, parties: Sequence[Party], seed: int = 0) -> None:
+        require_count("seed", seed, least=0)
+        self.name, self.parties, self.seed = name, list(parties), seed
+        self._routes: dict[bool, Routes] = {}
+        self._label_noise: Tensor | None = None
+
+    async def meet(self, peers: Peers, example: Batch, *, training: bool = True, evaluation: bool = True) -> None:
+        """Agrees on the wiring, and tries each network on `example`, a small batch. Only names and shapes leave."""
+        for phase in [True] * training + [False] * evaluation:
+            known = {self.name: [Interface.of(party.config, phase) for party in self.parties]}
+            for _ in range(2):  # twice, as those that have no channel hear of each other through a third
+                known = await _shared(peers, known)
+            self._routes[phase] = routes = Routes(self.name, wire(known), peers)
+            await self._try(peers, routes, example, phase)
+
+    def fix_label_noise(self, rows: int) -> None:
+        """Draws label DP's noise once for all training rows. It is a secret, and part of `state`."""
+        if any("label_dp" in party.config.mechanisms() for party in self.parties):
+            self._label_noise = noise.uniform([len(self.parties), rows])
+
+    async def train_step(
+        self, peers: Peers, batch: Batch, *, rows: Tensor | None = None, on_gradients: OnGradients | None = None
+    ) -> Tensors:
+        """Gives its networks' outputs. With the batch's positions as `rows`, labels get their fixed noise."""
+        routes, passes = self._met(True), {}
+
+        def run(index: int, inputs: Batch) -> Tensors:
+            fixed = None if rows is None or self._label_noise is None else self._label_noise[index, rows]
+            passes[index] = self.parties[index].run(inputs, fixed)
+            return passes[index].released
+
+        outputs = await self._forward(peers, routes, batch, run)
+        await self._backward(peers, routes, passes, on_gradients)
+        return outputs
+
+    async def eval_step(self, peers: Peers, batch: Batch) -> Tensors:
+        return await self._forward(
+            peers, self._met(False), batch, lambda i, given: self.parties[i].eval_one_step(given)
+        )
+
+    def state(self) -> dict[str, Any]:
+        """Its tensors share memory with the networks."""
+        return {"parties": [party.state() for party in self.parties], "label_noise": self._label_noise}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        for party, own in zip(self.parties, state["parties"], strict=True):
+            party.restore(own)
+        self._label_noise = state["label_noise"]
+
+    async def _forward(
+        self, peers: Peers, routes: Routes, batch: Batch, run: Callable[[int, Batch], Tensors]
+    ) -> Tensors:
+        step, made = self.parties[0].global_step, dict[Node, Tensors]()
+        inbox = Inbox(peers, Activations, step, routes.sources)
+        for node in routes.own:
+            inputs = dict(batch)
+            for line in routes.into[node]:
+                if line.source not in made:
+                    made[line.source] = routes.expanded(line.source, await inbox.take(line.source))
+                inputs[line.name] = made[line.source][line.name]
+            with self._keyed(node):
+                made[node] = run(node[1], inputs)
+            for peer, lines in routes.leaving[node].items():
+                content = {line.name: compress(made[node][line.name], line.compression, line.name) for line in lines}
+                await peers[peer].send(Activations(node[1], step, content))
+        return {name: tensor for node in routes.own for name, tensor in made[node].items()}
+
+    async def _backward(
+        self, peers: Peers, routes: Routes, passes: dict[int, Pass], on_gradients: OnGradients | None
+    ) -> None:
+        step, finished = self.parties[0].global_step, []
+        inbox = Inbox(peers, ReturnedGradients, step, routes.returning)
+        returned: dict[tuple[Wire, str], Tensor] = {}
+        for node in reversed(routes.own):
+            party, done = self.parties[node[1]], passes[node[1]]
+            sens: Keyed = defaultdict(dict)
+            for line, key in routes.awaited[node]:
+                if (line, key) not in returned:
+                    returned |= _gradients(routes.returning[line.target], await inbox.take(line.target), passes)
+                gradient = returned[line, key].to(done.outputs[line.name].device)
+                sens[key][line.name] = gradient + sens[key][line.name] if line.name in sens[key] else gradient
+            gradients = party.differentiate(done, sens)
+            finished.append((party, done, gradients, dict(sens)))
+            for peer, owed in routes.owed[node].items():
+                own = {(line, key): _gradient(gradients.upstream[key], done, line.name) for line, key in owed}
+                if peer == self.name:
+                    returned |= own
+                    continue
+                if on_gradients:
+                    on_gradients(peer, {line.name: gradient for (line, _), gradient in own.items()})
+                content = [compress(gradient, line.compression, line.name) for (line, _), gradient in own.items()]
+                await peers[peer].send(ReturnedGradients(node[1], step, content))
+        for party, *parts in finished:  # last, so that no peer waits for it, and networks may share a weight
+            party.update(*parts)  # type: ignore[arg-type]
+
+    async def _try(self, peers: Peers, routes: Routes, example: Batch, training: bool) -> None:
+        inbox, made = Inbox(peers, Shapes, 0, routes.sources), dict[Node, Tensors]()
+        for node in routes.own:
+            inputs = dict(example)
+            for line in routes.into[node]:
+                if line.source not in made:
+                    made[line.source] = routes.stand_ins(line.source, await inbox.take(line.source))
+                inputs[line.name] = made[line.source][line.name]
+            with self._keyed(node):
+                made[node] = _trial(self.parties[node[1]], node, inputs, training, routes)
+            for peer, lines in routes.leaving[node].items():
+                await peers[peer].send(Shapes(node[1], 0, {ln.name: Shape.of(made[node][ln.name]) for ln in lines}))
+
+    def _keyed(self, node: Node) -> AbstractContextManager[None]:
+        """A network is known by its outputs, so dropout does not depend on who holds it."""
+        party = self.parties[node[1]]
+        key = derive(self.seed, "dropout", party.global_step, *names(party.config.model.train_net.outputs))
+        return borrowed_globals(key, device_of(party.network))
+
+    def _met(self, training: bool) -> Routes:
+        if training not in self._routes:
+            raise InputError(f"{self.name} has not met the others for {'training' if training else 'evaluation'}")
+        return self._routes[training]
+
+
+async def _shared(peers: Peers, known: dict[str, list[Interface]]) -> dict[str, list[Interface]]:
+    for channel in peers.values():
+        await channel.send(Interfaces(known))
+    for channel in peers.values():
+        theirs = (await channel.receive(Interfaces)).known
+        if channel.peer not in theirs or any(known.get(name, nets) != nets for name, nets in theirs.items()):
+            raise MessageError(f"{channel.peer} describes the networks otherwise than they are known here")
+        known = known | theirs
+    return known
+
+
+def _trial(party: Party, node: Node, inputs: Batch, training: bool, routes: Routes) -> Tensors:
+    ports = names(party.config.net(training).inputs)
+    if missing := [name for name in ports if name not in inputs]:
+        raise InputError(
+            f"{describe(node)} takes `{missing[0]}` in {'training' if training else 'evaluation'}, "
+            f"which no network puts out and {node[0]}'s data lacks; check the names"
+        )
+    try:
+        outputs = party.trial(inputs, training)
+    except (RuntimeError, TypeError, IndexError) as error:
+        given = ", ".join(f"{name} {list(torch.as_tensor(inputs[name]).shape)}" for name in ports)
+        raise InputError(f"{describe(node)} cannot take {given}: {error}") from error
+    for line, _ in routes.awaited[node]:
+        if not outputs[line.name].is_floating_point():
+            raise InputError(f"{describe(node)} expects a gradient for `{line.name}`, which is not floating point")
+    return {name: output.detach() for name, output in outputs.items()}
+
+
+def _gradient(gradients: Tensors, done: Pass, name: str) -> Tensor:
+    if name not in gradients:
+        raise MessageError(f"a gradient is expected for `{name}`, which is {done.inputs[name].dtype}")
+    return gradients[name]
+
+
+def _gradients(
+    expected: list[tuple[Wire, str]], content: list[Any], passes: dict[int, Pass]
+) -> dict[tuple[Wire, str], Tensor]:
+    peer = expected[0][0].target[0]
+    if len(content) != len(expected):
+        raise MessageError(f"{peer} sent {len(content)} gradients where {len(expected)} were agreed")
+    return {
+        (line, key): received(
+            sent, Shape.of(passes[line.source[1]].outputs[line.name]), line.compression, peer, free_axes=0
+        )
+        for (line, key), sent in zip(expected, content, strict=True)
+    }

@@ -1,0 +1,123 @@
+"""What organisations send each other in split learning, and the manifest's lines for it."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import permutations
+from typing import Annotated, Any
+
+import msgspec
+import torch
+from msgspec import Meta, Struct
+from torch import Tensor
+
+from hansa.manifest import IN_TRANSIT, Flow
+from hansa.vertical.compression import Packed, expand, is_whole
+from hansa.vertical.party_file import Compression, Config, Name, read_party
+from hansa.vertical.wiring import Interface, Wire, wire
+from hansa.wire.channel import Message, from_plain
+from hansa.wire.codec import MessageError
+
+MOST_BYTES = 2**30  # of one network's tensors for one organisation, in one step
+MOST_NETWORKS = 64  # of one organisation
+_MOST_DESCRIPTION = 2**20
+
+
+class Shape(Struct, frozen=True, forbid_unknown_fields=True):
+    dtype: str
+    sizes: Annotated[list[Annotated[int, Meta(ge=0)]], Meta(max_length=32)]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Shape":
+        return cls(str(tensor.dtype).removeprefix("torch."), list(tensor.shape))
+
+    def kind(self, peer: str) -> torch.dtype:
+        dtype = vars(torch).get(self.dtype)
+        if not isinstance(dtype, torch.dtype) or math.prod(filter(None, self.sizes)) * dtype.itemsize > MOST_BYTES:
+            raise MessageError(f"{peer} sent a tensor of an unknown type, or of more than {MOST_BYTES:,} bytes")
+        return dtype
+
+
+class Interfaces(Message, frozen=True):
+    known: Annotated[dict[Name, Annotated[list[Interface], Meta(max_length=MOST_NETWORKS)]], Meta(max_length=256)]
+
+
+class Shapes(Message, frozen=True):
+    network: int
+    step: int
+    content: dict[str, Shape]
+
+
+class Activations(Message, frozen=True):
+    network: int
+    step: int
+    content: dict[str, Any]
+
+
+class ReturnedGradients(Message, frozen=True):
+    network: int
+    step: int
+    content: list[Any]  # in the order of the wires, and of each one's keys
+
+
+def received(sent: Any, like: Shape, how: Compression | None, peer: str, *, free_axes: int) -> Tensor:
+    """Expands a tensor, which may differ from `like` in the length of `free_axes` axes and in nothing else."""
+    packed: Packed | None = None if isinstance(sent, Tensor) else from_plain(sent, Packed, peer)
+    shape = from_plain({"dtype": like.dtype, "sizes": packed.shape}, Shape, peer) if packed else Shape.of(sent)
+    differences = sum(map(int.__ne__, shape.sizes, like.sizes))
+    if shape.dtype != like.dtype or len(shape.sizes) != len(like.sizes) or differences > free_axes:
+        raise MessageError(f"{peer} sent {shape.dtype}{shape.sizes} where {like.dtype}{like.sizes} was agreed")
+    dtype = shape.kind(peer)
+    if packed is None:
+        return sent  # type: ignore[no-any-return]
+    if how is None or not dtype.is_floating_point or not is_whole(packed, how[1]):
+        raise MessageError(f"{peer} sent a tensor that is not compressed as agreed")
+    return expand(packed, how[1], dtype)
+
+
+def interfaces(organisations: Mapping[str, Sequence[Config]], training: bool) -> dict[str, list[Interface]]:
+    return {name: [Interface.of(read_party(file), training) for file in organisations[name]] for name in organisations}
+
+
+def flows(
+    organisations: Mapping[str, Sequence[Config]], *, training: bool = True, evaluation: bool = True
+) -> list[Flow]:
+    """Lists all that `Member`s with these party files can send, for `meet` with the same switches."""
+    phases = {phase: interfaces(organisations, phase) for phase, on in ((True, training), (False, evaluation)) if on}
+    wires = {phase: wire(nets).wires for phase, nets in phases.items()}
+    pairs = list(permutations(sorted(organisations), 2))
+    protected = {name for nets in phases.values() for name in nets if any(net.protected for net in nets[name])}
+    named = "the names of the networks' inputs, outputs and gradients"
+    found = [Interfaces.flow("the first meeting", *pair, named, _MOST_DESCRIPTION) for pair in pairs]
+    for pair in pairs:
+        if any(_between(own, *pair) for own in wires.values()):
+            found.append(Shapes.flow("the first meeting", *pair, "the types and shapes of outputs", _MOST_DESCRIPTION))
+    for phase, own in wires.items():
+        for pair in pairs:
+            found += _of_a_step(own, *pair, "a training step" if phase else "an evaluation step", pair[0] in protected)
+    return found
+
+
+def as_settings(organisations: Mapping[str, Sequence[Config]]) -> dict[str, Any]:
+    """Gives what all must agree on, in plain values. How each optimizes its own networks is its own affair."""
+    phases = {"training": interfaces(organisations, True), "evaluation": interfaces(organisations, False)}
+    privacy = {name: [read_party(file).mechanisms() for file in files] for name, files in organisations.items()}
+    return dict(msgspec.json.decode(msgspec.json.encode(phases | {"privacy": privacy}, order="deterministic")))
+
+
+def _between(wires: Sequence[Wire], sender: str, recipient: str) -> list[Wire]:
+    return [wire for wire in wires if (wire.source[0], wire.target[0]) == (sender, recipient)]
+
+
+def _of_a_step(wires: Sequence[Wire], sender: str, recipient: str, step: str, protected: bool) -> Iterator[Flow]:
+    if forward := _between(wires, sender, recipient):
+        noised = "; under embedding DP, but for integers, weights and inputs that are only passed on" * protected
+        content = f"for each batch: {_listed(forward)}"
+        yield Activations.flow(step, sender, recipient, content, MOST_BYTES, IN_TRANSIT + noised)
+    if backward := [wire for wire in _between(wires, recipient, sender) if wire.keys]:
+        content = f"for each batch, the gradients of: {_listed(backward)}"
+        yield ReturnedGradients.flow(step, sender, recipient, content, MOST_BYTES)
+
+
+def _listed(wires: Sequence[Wire]) -> str:
+    hows = {wire.name: wire.compression for wire in wires}
+    return ",".join(f"{name} ({how[0]} in {how[1]} bits)" if how else name for name, how in hows.items())

@@ -1,0 +1,251 @@
+"""One network of a split model."""
+
+import copy
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from hansa.errors import InputError
+from hansa.files import PathLike
+from hansa.vertical import checkpoints
+from hansa.vertical.gradients import Backward, Gradients, Keyed, Tensors, updates_by, updates_of
+from hansa.vertical.mechanisms import randomise_embedding, randomise_labels
+from hansa.vertical.networks import WithLoss, buffers_kept, call, device_of, evaluating, picked
+from hansa.vertical.party_file import Compression, Config, InputTypeError, Net, names, read_party
+
+Batch: TypeAlias = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A forward pass. `inputs` and `outputs` are the ends of its graph, and `released` is what others may see."""
+
+    inputs: Tensors
+    outputs: Tensors
+    released: Tensors
+    generator: Tensor | None  # the state that dropout drew from, if an optimizer will run the network again
+
+
+class Party:
+    """A network, trained as its party file says. The methods are those of MindSpore Federated's `FLModel`.
+
+    `config` is the file's path or its parsed form. With `loss_fn`, the last input is the label. `optimizers` replace
+    the file's: each is from `torch.optim`, or is called with the inputs and `sens=` and finds its own gradients.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        network: nn.Module,
+        loss_fn: Callable[..., Tensor] | None = None,
+        optimizers: Any = None,
+        metrics: Any = None,
+        eval_network: nn.Module | None = None,
+    ) -> None:
+        for name, given in (("network", network), ("eval_network", network if eval_network is None else eval_network)):
+            if not isinstance(given, nn.Module):
+                raise InputTypeError(f"`{name}` must be a torch.nn.Module, not a {type(given).__name__}")
+        self.config, self.network, self.metrics, self.global_step = read_party(config), network, metrics, 0
+        self._train_net, self._eval_net = self.config.net(True), self.config.net(False)
+        self._trained = (network if loss_fn is None else WithLoss(network, loss_fn)).train()
+        if eval_network is None:
+            is_alike = names(self._eval_net.inputs) == names(self._train_net.inputs)
+            eval_network = self._trained if is_alike else network
+        self.eval_network = eval_network
+        self._use(optimizers)
+        self._mechanisms, self._folder = self.config.mechanisms(), Path(self.config.ckpt_path)
+        self._bits = {True: 0, False: 0}  # the most noised bits released about a row, in training and in evaluation
+        self._waiting: tuple[Tensors, Pass] | None = None
+
+    def forward_one_step(
+        self, local_data_batch: Batch | None = None, remote_data_batch: Batch | None = None
+    ) -> Tensors:
+        """Gives all training outputs. A backward step on the same inputs uses this pass, and runs no other."""
+        inputs = picked(self._train_net, _merged(local_data_batch, remote_data_batch))
+        self._waiting = {name: tensor.detach().clone() for name, tensor in inputs.items()}, self.run(inputs)
+        return dict(self._waiting[1].released)
+
+    def backward_one_step(
+        self, local_data_batch: Batch | None = None, remote_data_batch: Batch | None = None, sens: Keyed | None = None
+    ) -> Keyed:
+        """Steps the optimizers. Gives the scalers' gradients, which are the previous party's `sens`."""
+        inputs = picked(self._train_net, _merged(local_data_batch, remote_data_batch))
+        waiting = self._waiting
+        done = waiting[1] if waiting and all(map(_same, inputs.values(), waiting[0].values())) else self.run(inputs)
+        gradients = self.differentiate(done, sens or {})
+        self.update(done, gradients, sens or {})
+        return gradients.upstream
+
+    def eval_one_step(self, local_data_batch: Batch | None = None, remote_data_batch: Batch | None = None) -> Tensors:
+        """Gives the evaluation outputs, after `metrics.update(*outputs, label)` if there are metrics and a label."""
+        batch, net, device = _merged(local_data_batch, remote_data_batch), self._eval_net, device_of(self.eval_network)
+        inputs = {name: tensor.to(device) for name, tensor in picked(net, batch).items()}
+        with evaluating(self.eval_network):
+            outputs = call(self.eval_network, net, inputs)
+        if self.metrics is not None and (net.gt is None or net.gt in batch):
+            label = [] if net.gt is None else [torch.as_tensor(batch[net.gt], device=device)]
+            self.metrics.update(*outputs.values(), *label)
+        return self._released(net, inputs, outputs)
+
+    def get_compress_configs(self) -> dict[str, Compression]:
+        return self.config.compression()
+
+    def privacy_cost(self, epochs: int = 1, *, training: bool = True) -> dict[str, float]:
+        """Gives each mechanism's total epsilon for a row that was in `epochs` steps, with the widths seen so far."""
+        costs = {}
+        if training and (eps := self._mechanisms.get("label_dp")) is not None:
+            costs["label_dp"] = epochs * eps
+        if "embedding_dp" in self._mechanisms:
+            eps, bits = self._mechanisms["embedding_dp"], epochs * self._bits[training]
+            costs["embedding_dp"] = 0.0 if not bits else math.inf if eps is None else bits * eps / 2
+        return costs
+
+    def save_ckpt(self, path: PathLike | None = None) -> Path:
+        """Stores all that an exact resume needs in a folder, which becomes the default. Gives the file."""
+        self._folder = self._folder if path is None else Path(path)
+        return checkpoints.save(self._folder, self._train_net.name, self._owner(), self.state())
+
+    def load_ckpt(self, phrase: str = "eval", path: PathLike | None = None) -> None:
+        """Loads a file, or a folder's latest: "eval" for the evaluation network's weights, or "train" to resume."""
+        if phrase not in ("train", "eval"):
+            raise checkpoints.CheckpointError(f"`phrase` must be 'train' or 'eval', not {phrase!r}")
+        state = checkpoints.load(self._folder if path is None else Path(path), self._train_net.name, self._owner())
+        if phrase == "train":
+            return self.restore(state)
+        weights = state["weights"]
+        shared = {tensor: name for name, tensor in self._weights(keep_vars=True).items()}
+        wanted = {name: shared.get(own, name) for name, own in self.eval_network.state_dict(keep_vars=True).items()}
+        return self._load(self.eval_network, {name: weights[key] for name, key in wanted.items() if key in weights})
+
+    # What follows is for `Member`, which sends gradients on before it steps.
+
+    def trial(self, batch: Batch, training: bool) -> Tensors:
+        """Gives raw outputs, and leaves no trace in running statistics or metrics."""
+        net, network = (self._train_net, self._trained) if training else (self._eval_net, self.eval_network)
+        inputs = {name: tensor.to(device_of(network), copy=True) for name, tensor in picked(net, batch).items()}
+        with buffers_kept(network), torch.no_grad() if training else evaluating(network):
+            return call(network, net, inputs)
+
+    def run(self, batch: Batch, label_noise: Tensor | None = None) -> Pass:
+        device, inputs = device_of(self._trained), {}
+        for name, tensor in picked(self._train_net, batch).items():
+            inputs[name] = tensor.detach().to(device)
+        if (eps := self._mechanisms.get("label_dp")) is not None and (label := self.config.label()):
+            inputs[label] = randomise_labels(inputs[label], eps, label_noise)
+        generator = _generator(device).get_state() if self._callables else None
+        with torch.enable_grad():
+            given = dict(inputs)
+            for name in self._backward.differentiable:
+                if inputs[name].is_floating_point():
+                    given[name] = inputs[name].requires_grad_().clone()  # a first layer may work in place
+            outputs = call(self._trained, self._train_net, given)
+        return Pass(inputs, outputs, self._released(self._train_net, given, outputs), generator)
+
+    def differentiate(self, done: Pass, sens: Keyed) -> Gradients:
+        gradients = self._backward.gradients(done.inputs, done.outputs, sens)
+        self._waiting = None
+        return gradients
+
+    def update(self, done: Pass, gradients: Gradients, sens: Keyed) -> None:
+        self._backward.apply(gradients)
+        for optimizer in self._callables:
+            self._call_again(optimizer, done, sens)
+        self.global_step += 1
+
+    def state(self) -> dict[str, Any]:
+        """Its tensors share memory with the network and the optimizers."""
+        optimizers = [optimizer.state_dict() for optimizer in self._stateful()]
+        bits = [self._bits[True], self._bits[False]]
+        return {"step": self.global_step, "weights": self._weights(), "optimizers": optimizers, "bits": bits}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        if len(state["optimizers"]) != len(self._stateful()):
+            raise InputError(f"the checkpoint of `{self._train_net.name}` was made with other optimizers")
+        self._load(self._stored(), state["weights"])
+        for optimizer, own in zip(self._stateful(), state["optimizers"], strict=True):
+            optimizer.load_state_dict(copy.deepcopy(own))
+        self.global_step, (self._bits[True], self._bits[False]) = state["step"], state["bits"]
+
+    def _use(self, optimizers: Any) -> None:
+        own = _listed(optimizers)
+        self._callables = [optimizer for optimizer in own if not isinstance(optimizer, Optimizer)]
+        if not all(map(callable, self._callables)):
+            raise InputTypeError("each of `optimizers` must be from torch.optim, or be callable with the inputs")
+        parameters = dict(self.network.named_parameters(remove_duplicate=False))
+        parameters |= {name: p for name, p in self._trained.named_parameters() if name.startswith("loss_fn.")}
+        updates = (
+            updates_of(self.config, parameters) if optimizers is None else updates_by(self.config, parameters, own)
+        )
+        self._backward = Backward(self.config.grad_scalers or [], updates)
+        self.optimizers = own or [update.optimizer for update in updates]
+
+    def _call_again(self, optimizer: Callable[..., object], done: Pass, sens: Keyed) -> None:
+        """Such an optimizer runs the network itself. It meets the same dropout, and leaves running statistics alone."""
+        assert done.generator is not None
+        generator = _generator(device_of(self._trained))
+        now = generator.get_state()
+        generator.set_state(done.generator)
+        with buffers_kept(self._trained), torch.enable_grad():
+            optimizer(*(tensor.detach() for tensor in done.inputs.values()), **({"sens": sens} if sens else {}))
+        generator.set_state(now)
+
+    def _released(self, net: Net, inputs: Tensors, outputs: Tensors) -> Tensors:
+        released, bits = {}, 0
+        for port, output in zip(net.outputs, outputs.values(), strict=True):
+            is_weight = isinstance(output, nn.Parameter)
+            released[port.name] = output.detach().clone() if is_weight else output.detach()
+            is_embedding = output.is_floating_point() and not is_weight and output is not inputs.get(port.name)
+            if "embedding_dp" in self._mechanisms and is_embedding and port.destination != "local":
+                released[port.name] = randomise_embedding(output.detach(), self._mechanisms["embedding_dp"])
+                rows = {len(tensor) for tensor in inputs.values() if tensor.ndim}
+                bits += math.prod(output.shape[1:] if output.ndim and len(output) in rows else output.shape)
+        training = net is self._train_net
+        self._bits[training] = max(self._bits[training], bits)
+        return released
+
+    def _stored(self) -> nn.Module:
+        """A loss is stored with the network only if it has weights of its own."""
+        loss_fn = self._trained.loss_fn if isinstance(self._trained, WithLoss) else None
+        return self._trained if isinstance(loss_fn, nn.Module) and list(loss_fn.parameters()) else self.network
+
+    def _weights(self, keep_vars: bool = False) -> dict[str, Any]:
+        return dict(self._stored().state_dict(keep_vars=keep_vars))
+
+    def _load(self, network: nn.Module, weights: Mapping[str, Any]) -> None:
+        self._waiting = None
+        try:
+            network.load_state_dict(weights)
+        except RuntimeError as error:
+            raise InputError(f"the checkpoint does not fit `{self._train_net.name}`: {error}") from None
+
+    def _stateful(self) -> list[Any]:
+        return [optimizer for optimizer in self.optimizers if hasattr(optimizer, "load_state_dict")]
+
+    def _owner(self) -> str:
+        shapes = sorted((name, list(weight.shape)) for name, weight in self.network.named_parameters())
+        return repr([names(self._train_net.inputs), names(self._train_net.outputs), shapes])
+
+
+def _merged(local: Batch | None, remote: Batch | None) -> Batch:
+    return {**(local or {}), **(remote or {})}
+
+
+def _listed(things: Any) -> list[Any]:
+    return [] if things is None else list(things) if isinstance(things, list | tuple) else [things]
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    """A missing value, held as NaN, equals itself here."""
+    if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
+        return False
+    return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+
+def _generator(device: torch.device) -> torch.Generator:
+    return torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
