@@ -36,7 +36,7 @@ def other_frozen(tensors: Mapping[str, Tensor], network: Network) -> str | None:
     return next((name for name, own in frozen if not torch.equal(tensors.get(name, own).to(own), own)), None)
 
 
-def as_slots(model: nn.Module | Run, network: Network, names: dict[str, int]) -> tuple[dict[str, Any], Network]:
+def as_slots(model: nn.Module | Run, network: Network, names: Mapping[str, int]) -> tuple[dict[str, Any], Network]:
     """Gives a model's slots for sites in these positions, and a network that has its frozen parameters."""
     if isinstance(model, Run) and model._network is network:
         return model._slots_for(names), network

@@ -68,6 +68,6 @@ class Unseen(_Around):
 def meters_for(ledgers: Mapping[str, Ledger], sites: Cohort, account: str, budget: Privacy) -> dict[str, Meter]:
     if not all(isinstance(ledger, Ledger) for ledger in ledgers.values()):
         raise InputError("`ledgers` maps a site's name to a hansa.Ledger, such as hansa.Ledger(path)")
-    if unknown := ledgers.keys() - map(sites.name, sites.members):
+    if ledgers and (unknown := ledgers.keys() - map(sites.name, sites.members)):
         raise InputError(f"`ledgers` names {min(unknown, key=str)!r}, which is no site's name")
     return {site: Meter(ledger, account, budget) for site, ledger in ledgers.items()}
