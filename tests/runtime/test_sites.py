@@ -225,3 +225,15 @@ def test_an_outage_does_not_use_up_the_rounds(federation):
     with pytest.raises(hansa.HansaError, match="5 rounds in a row were skipped"):
         job.run(federation.coordinator(deadline=0.05), 100, out=out)
     assert len((out / "rounds.jsonl").read_text().splitlines()) == 5
+
+
+def test_a_loss_that_is_not_finite_leaves_a_site_out_as_in_simulation(federation):
+    def loss(outputs, labels):  # infinite where a label is hidden, with a finite gradient
+        return torch.nn.functional.cross_entropy(outputs, labels) + (torch.inf if (labels < 0).any() else 0)
+
+    job, data = hansa.Job(make_model, replace(make_job().train, loss=loss)), make_data()
+    data["west"][1][0] = -100
+    federation.join(job, data)
+    real, simulated = job.run(federation.coordinator(), 1), job.run(hansa.Simulator(data), 1)
+    assert real.history[0].absent == simulated.history[0].absent == {"west": "loss not finite"}
+    assert_same_model(real.model, simulated.model)

@@ -109,6 +109,8 @@ class Client:
         has_examples = operators.map(lambda examples: examples > 0, trained.examples, returns=BOOL, batched=True)
         operators.require(has_examples, "no examples")
         operators.require(operators.is_finite([trained.update, trained.buffers, trained.personal]), "update not finite")
+        if training:  # a coordinator would refuse it, and a simulation must count the same clients
+            operators.require(operators.is_finite(trained.loss), "loss not finite")
         return trained
 
 

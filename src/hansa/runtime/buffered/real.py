@@ -32,8 +32,9 @@ class RealFilling(Filling):
     def _fill(self, work: Work) -> Reply:
         reply = super()._fill(work)
         self._finished.clear()  # those that were too stale
-        is_short = len(reply.kept) < min(self._coordinator.quorum or 1, self._limits.buffer)
-        return abandon(reply, list(reply.kept)) if is_short else reply
+        if len(reply.kept) < min(self._coordinator.quorum or 1, self._limits.buffer):
+            abandon(reply, list(reply.kept)).absent.update(dict.fromkeys(self._working, "still at work"))
+        return reply
 
     def _arrivals(self, work: Work, free: Iterator[int]) -> Iterator[int]:
         began = reminded = time.monotonic()
