@@ -15,24 +15,12 @@ from msgspec.structs import replace
 
 from hansa.errors import InputError
 from hansa.launch.job_file import VERSION, JobFile, TableFile
-
-MAX_BYTES, MAX_VALUES, MAX_DEPTH = 2**20, 100_000, 16
+from hansa.yaml_files import read_yaml
 
 
 def read_job(path: Path) -> JobFile:
     """Reads a job file. Its paths, which count from its own folder, are made absolute."""
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-        if len(content) > MAX_BYTES:
-            raise InputError(f"a job file has at most {MAX_BYTES:,} bytes")
-        return anchored(parse_job(_Walk().plain(yaml.compose(content, yaml.SafeLoader))), path.parent)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
-    except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+    return read_yaml(path, "job file", lambda settings: anchored(parse_job(settings), path.parent))
 
 
 def parse_job(settings: Any) -> JobFile:
@@ -59,31 +47,6 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     known = {choice.lower(): choice for choice in known}
     close = difflib.get_close_matches(name.lower(), known, n=1)
     return f"did you mean `{known[close[0]]}`?" if close else f"choose from {', '.join(known.values())}"
-
-
-class _Walk:
-    """Keeps every scalar as text for the schema to convert. YAML would read `no` as false, and `1e-3` as text."""
-
-    def __init__(self) -> None:
-        self.values = 0
-
-    def plain(self, node: yaml.Node | None, depth: int = 0) -> Any:
-        self.values += 1
-        if self.values > MAX_VALUES or depth > MAX_DEPTH:
-            raise InputError(f"a job file has at most {MAX_VALUES:,} values, nested {MAX_DEPTH} deep")
-        if isinstance(node, yaml.SequenceNode):
-            return [self.plain(item, depth + 1) for item in node.value]
-        if isinstance(node, yaml.MappingNode):
-            return self._mapping(node, depth)
-        return None if node is None or node.tag.endswith(":null") else node.value
-
-    def _mapping(self, node: yaml.MappingNode, depth: int) -> dict[str, Any]:
-        mapping = {}
-        for key, value in node.value:
-            if not isinstance(key, yaml.ScalarNode) or key.value in mapping:
-                raise InputError(f"line {key.start_mark.line + 1} repeats a key, or has one that is no plain name")
-            mapping[key.value] = self.plain(value, depth + 1)
-        return mapping
 
 
 def _check_keys(given: Any, expected: inspect.Type, path: str) -> None:

@@ -18,8 +18,9 @@ from hansa.local.optimizers import Weights
 from hansa.local.training import LocalTraining
 
 VALIDATE_EVERY = 5
-_BATCH = 1024
-_BETAS = 0.9, 0.99
+BATCH = 1024
+BETAS = 0.9, 0.99
+_PEAK_RATE = 0.03
 
 
 def rounds_for(rows: int) -> int:
@@ -28,7 +29,14 @@ def rounds_for(rows: int) -> int:
 
 
 def one_gradient(loss: Callable[[Tensor, Tensor], Tensor]) -> LocalTraining:
-    return LocalTraining(loss, partial(torch.optim.SGD, lr=1.0), batch_size=_BATCH, steps=1)
+    return LocalTraining(loss, partial(torch.optim.SGD, lr=1.0), batch_size=BATCH, steps=1)
+
+
+def annealed_rate(peak: float, width: int, step: int, steps: int) -> float:
+    # Every weight moves by about the rate, so a wider input moves a unit further.
+    peak *= min(1, (128 / width) ** 0.5)
+    # Noisy labels are best fitted early on, so the rise is slow enough for validation to catch that moment.
+    return peak * min(4 * step / steps, 1, 2 * (1 - (step - 1) / steps))
 
 
 @dataclass(frozen=True)
@@ -49,17 +57,11 @@ class AnnealedAdam:
         moments.set(advanced)
         return weights
 
-    def rate(self, step: int) -> float:
-        # Every weight moves by about the rate, so a wider input moves a unit further.
-        peak = 0.03 * min(1, (128 / self.width) ** 0.5)
-        # Noisy labels are best fitted early on, so the rise is slow enough for validation to catch that moment.
-        return peak * min(4 * step / self.rounds, 1, 2 * (1 - (step - 1) / self.rounds))
-
     def _step(
         self, weights: Weights, gradient: Weights, moments: tuple[Weights, Weights], round: Tensor
     ) -> tuple[Weights, tuple[Weights, Weights]]:
-        step, (first, second) = int(round) + 1, _BETAS
-        rate = self.rate(step) * (1 - second**step) ** 0.5 / (1 - first**step)
+        step, (first, second) = int(round) + 1, BETAS
+        rate = annealed_rate(_PEAK_RATE, self.width, step, self.rounds) * (1 - second**step) ** 0.5 / (1 - first**step)
         moved, means, squares = {}, {}, {}
         for name, weight in weights.items():
             pull = gradient[name].add(weight, alpha=1 / self.rows) if weight.dim() > 1 else gradient[name]
