@@ -1,5 +1,6 @@
 """The processes of one party, and the values that they pass to each other."""
 
+import atexit
 import io
 import math
 import os
@@ -29,10 +30,10 @@ class Ranks:
     def __init__(self, parallel: Parallel, *, patient: bool = False) -> None:
         self.size, self.rank, self._timeout = parallel.devices, parallel.rank, timedelta(seconds=parallel.timeout)
         parallel.mesh_shape(self.size)
-        self._is_first = not dist.is_initialized()
-        if self._is_first:
+        if not dist.is_initialized():
             backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
             dist.init_process_group(backend, timeout=self._timeout, world_size=self.size, rank=self.rank)
+            atexit.register(dist.destroy_process_group)  # no sooner, as torchrun's ranks can meet only once
         elif (self.size, self.rank) != (dist.get_world_size(), dist.get_rank()):
             raise InputError("`device_num` or `global_rank` differs from the process group that is already running")
         self._group = dist.new_group(backend="gloo", timeout=_FOREVER if patient and self.rank else self._timeout)
@@ -68,7 +69,7 @@ class Ranks:
 
     def close(self) -> None:
         """A rank that is still waiting for this one gets an error."""
-        dist.destroy_process_group(None if self._is_first else self._group)
+        dist.destroy_process_group(self._group)
         del self._group
 
 

@@ -1,0 +1,119 @@
+"""A model's layers by name: which form a unit, which belong to a stage, and which a plan means."""
+
+import pkgutil
+from collections import Counter
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from itertools import chain
+from typing import Any
+
+from torch import Tensor, nn
+
+from hansa.errors import InputError
+from hansa.parallel.settings import Parallel
+
+_LISTS = nn.Sequential | nn.ModuleList | nn.ModuleDict
+
+
+def build_layer(reference: str, /, *arguments: Any, **options: Any) -> nn.Module:
+    """Makes a layer from "module:name". Its name in a model is that of the attribute that holds it.
+
+    >>> build_layer("torch.nn:Linear", 4, 2, bias=False)
+    Linear(in_features=4, out_features=2, bias=False)
+    """
+    if not isinstance(layer := named(reference)(*arguments, **options), nn.Module):
+        raise InputError(f"{reference} makes a {type(layer).__name__}, not a torch.nn.Module")
+    return layer
+
+
+def named(reference: Any) -> Any:
+    """Imports "module:name". Anything but text stands for itself."""
+    try:
+        return pkgutil.resolve_name(reference) if isinstance(reference, str) else reference
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"cannot find {reference!r}, which must be module:name: {error}") from None
+
+
+def tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    return dict(chain(model.named_parameters(), model.named_buffers()))
+
+
+def blocks(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Yields the items of a model's outermost lists of layers, and the layers beside those lists."""
+    for name, child in model.named_children():
+        holds_list = not isinstance(model, _LISTS) and any(isinstance(part, _LISTS) for part in child.modules())
+        if holds_list or isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from blocks(child, f"{prefix}{name}.")
+        else:
+            yield prefix + name, child
+
+
+def units(model: nn.Module, *, in_pipeline: bool) -> dict[str, nn.Module]:
+    """Gives the blocks whose shards can be gathered just while they run. A pipeline calls each block itself."""
+    return {
+        name: block
+        for name, block in blocks(model)
+        if (in_pipeline or isinstance(model.get_submodule(name.rpartition(".")[0]), _LISTS))
+        and not is_tied(block, model)
+    }
+
+
+def is_tied(layer: nn.Module, model: nn.Module) -> bool:
+    """Says whether the model holds one of a layer's parameters elsewhere too."""
+    own, everywhere = (Counter(id(p) for _, p in m.named_parameters(remove_duplicate=False)) for m in (layer, model))
+    return any(everywhere[parameter] > count for parameter, count in own.items())
+
+
+def stages_of(model: nn.Module, count: int) -> dict[str, int]:
+    """Gives each tensor's stage. Blocks are dealt in the order of their definition, in runs of about equal size."""
+    stages = dict.fromkeys(tensors_of(model), 0)
+    if count == 1:
+        return stages
+    sizes = {name: sum(parameter.nbytes for parameter in block.parameters()) for name, block in blocks(model)}
+    left = sum(map(bool, sizes.values()))
+    if left < count:
+        raise InputError(f"the model has {left} layers with parameters, too few for {count} `pipeline_stages`")
+    stage, held, to_deal = 0, 0, sum(sizes.values())
+    by_tensor: dict[int, int] = {}
+    for name, block in blocks(model):
+        later = count - 1 - stage
+        if sizes[name] and held and later and (left == later or held + sizes[name] / 2 > to_deal / (later + 1)):
+            stage, held, to_deal = stage + 1, 0, to_deal - held
+        held, left = held + sizes[name], left - bool(sizes[name])
+        if any(by_tensor.setdefault(id(tensor), stage) != stage for tensor in tensors_of(block).values()):
+            raise InputError(f"`{name}` shares a tensor with an earlier stage, so the model cannot be a pipeline")
+    return {name: by_tensor.get(id(tensor), 0) for name, tensor in tensors_of(model).items()}
+
+
+def planned(model: nn.Module, parallel: Parallel) -> dict[str, Any]:
+    """Gives the style of each layer that the plan's patterns match."""
+    names, styles = [name for name, _ in model.named_modules() if name], {}
+    for pattern, style in (parallel.plan or {}).items():
+        if not (matches := [name for name in names if fnmatchcase(name, pattern)]):
+            raise InputError(f"`plan` has {pattern!r}, which matches none of {', '.join(names[:40])}")
+        styles |= dict.fromkeys(matches, style)
+    return styles
+
+
+def require_fit(model: nn.Module, parallel: Parallel, devices: int) -> None:
+    """Refuses what the settings cannot do with this model. It needs no other rank."""
+    stages, _, tensor = parallel.mesh_shape(devices)
+    stages_of(model, stages)
+    if stages > 1 and any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in model.modules()):
+        raise InputError("in a pipeline BatchNorm would see micro-batches; use LayerNorm or GroupNorm, or no pipeline")
+    if parallel.split and not callable(named(parallel.split)):
+        raise InputError("`split` must be a function of (model, mesh), or name one as module:name")
+    for name, style in planned(model, parallel).items():
+        if not isinstance(style, str) or ":" in style:
+            named(style)
+        elif obstacle := obstacle_to(style, model.get_submodule(name), model, tensor):
+            raise InputError(f"`plan` cannot make `{name}` {style}: {obstacle}")
+
+
+def obstacle_to(style: str, layer: nn.Module, model: nn.Module, devices: int) -> str | None:
+    if type(layer) not in (nn.Linear, nn.Embedding):
+        return f"it is a {type(layer).__name__}, not a Linear or an Embedding"
+    if is_tied(layer, model):
+        return "its weight is tied to another layer's"
+    size = layer.get_parameter("weight").shape[style.startswith("colwise") == isinstance(layer, nn.Embedding)]
+    return f"its {size} features do not divide among {devices} devices" if size % devices else None

@@ -1,0 +1,98 @@
+"""A whole batch, cut by rows among replicas and micro-batches, and its outputs put together again."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hansa import tree
+from hansa.errors import InputError
+
+
+@dataclass(frozen=True)
+class Piece:
+    """`share` is its part of the batch's rows. A replica with none runs a stand-in, to keep step with the others."""
+
+    rows: slice
+    share: float
+
+    def weight(self, *, mean: bool) -> float:
+        return self.share if mean else float(self.share > 0)
+
+
+class Call:
+    """A model's arguments for a whole batch. A tensor has a row an example if its first axis is as long as `rows`."""
+
+    def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any], rows: int | None = None) -> None:
+        self._arguments = tuple(args), dict(kwargs)
+        self._leaves = tree.flatten(self._arguments)
+        self.tensors = [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
+        lengths = [len(tensor) for tensor in self.tensors if tensor.dim()]
+        self.rows = rows or next(iter(lengths), 0)
+        if not self.rows or self.rows not in lengths:
+            raise InputError("on several devices a batch needs rows, along the first axis of its inputs")
+
+    @property
+    def outline(self) -> str:
+        """Is the same for calls that differ only in their tensors' values."""
+        return repr(
+            tree.map(lambda x: (x.shape, x.dtype, x.requires_grad) if isinstance(x, Tensor) else x, self._arguments)
+        )
+
+    def pieces(self, replicas: int, most: int) -> list[list[Piece]]:
+        """Gives each replica's micro-batches. A pipeline needs them equal, and all replicas to have as many."""
+        sizes = [self.rows // replicas + (replica < self.rows % replicas) for replica in range(replicas)]
+        common = math.gcd(*(size or 1 for size in sizes))
+        count = next(count for count in range(min(most, common), 0, -1) if not common % count)
+        return [
+            [Piece(slice(at, at + step), step / self.rows) for at in range(start, start + size, step)]
+            if (step := size // count)
+            else [Piece(slice(0, 1), 0.0)]
+            for start, size in zip(accumulate([0, *sizes]), sizes, strict=False)
+        ]
+
+    def part(self, value: Any, piece: Piece, device: torch.device) -> Any:
+        """Cuts anything that goes with the batch, such as its labels."""
+
+        def cut(leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor):
+                return leaf
+            return (leaf[piece.rows] if leaf.shape[:1] == (self.rows,) else leaf).to(device, copy=True)
+
+        return tree.map(cut, value)
+
+    def with_tensors(self, tensors: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        given = iter(tensors)
+        return tree.pack_as(self._arguments, [next(given) if isinstance(x, Tensor) else x for x in self._leaves])
+
+    def on(self, model: Callable[..., Any], tensors: Sequence[Any]) -> Any:
+        args, kwargs = self.with_tensors(tensors)
+        return model(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class Output:
+    """One tensor of a whole batch's outputs. A scalar is a loss, and anything else without rows is the same all over."""
+
+    value: Tensor
+    by_rows: bool
+    mean: bool
+
+    @classmethod
+    def joined(cls, parts: Sequence[Tensor], pieces: Sequence[Piece], mean: bool) -> "Output":
+        real = [(part, piece) for part, piece in zip(parts, pieces, strict=True) if piece.share]
+        if all(part.shape[:1] == (piece.rows.stop - piece.rows.start,) for part, piece in real):
+            return cls(torch.cat([part for part, _ in real]), True, False)
+        mean = mean or parts[0].numel() != 1
+        if not parts[0].is_floating_point():
+            return cls(parts[0] if mean else torch.stack([part for part, _ in real]).sum(0), False, mean)
+        return cls(torch.stack([part * piece.weight(mean=mean) for part, piece in real]).sum(0), False, mean)
+
+    def pulled_back(self, part: Tensor, piece: Piece, gradient: Tensor) -> Tensor:
+        """Gives one piece's term of `(value * gradient).sum()`."""
+        gradient = gradient[piece.rows] if self.by_rows else gradient
+        return (part * gradient.to(part.device)).sum() * piece.weight(mean=self.mean)
