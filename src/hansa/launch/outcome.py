@@ -15,7 +15,7 @@ from hansa.job import Job
 from hansa.learning.history import Record
 from hansa.learning.run import Run
 from hansa.metrics import Score, Task
-from hansa.metrics.curves import Curves, curves_of
+from hansa.metrics.curves import Curves, curves_of, curves_of_counts
 from hansa.privacy import Spent
 
 Scores: TypeAlias = dict[str, Score]
@@ -99,6 +99,7 @@ def scored(job: Job, run: Run, validate: Runtime | None, test: Runtime | None = 
     last = run.history[-1]
     model_round = run.best_round if run.keep == "best" else last.round
     scores: dict[str, Any] = {name: evaluation.pooled for name, evaluation in found.items()}
+    scores["curves"] = {name: curves_of_counts(each._counts, each.task) for name, each in found.items()}
     return Outcome(task, last.round, model_round, run.stopped_early, last.loss, **scores, privacy=run.privacy)
 
 

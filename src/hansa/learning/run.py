@@ -103,5 +103,10 @@ class Run:
         head = {"rounds": self._progress.round, "best_round": self.best_round, "stopped_early": self.stopped_early}
         return head | {"model": self.keep} | series | ({"privacy": asdict(self.privacy)} if self.privacy else {})
 
+    def _repr_html_(self) -> str:
+        from hansa.learning.notebook import as_html
+
+        return as_html(self.summary, self.privacy)
+
     def __repr__(self) -> str:
         return f"Run({self.history[-1] if self.history else 'no rounds'})"

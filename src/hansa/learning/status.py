@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias
 
 import msgspec
 
-from hansa.errors import HansaError
+from hansa.errors import HansaError, InputError
 from hansa.files import atomic_write
 
 State: TypeAlias = Literal["running", "finished", "stopped", "failed"]
@@ -72,11 +72,14 @@ def running(folder: Path, **known: Any) -> Iterator[bool]:
     with _opened(folder) as descriptor:
         with suppress(OSError):  # some network file systems cannot lock a folder
             fcntl.flock(descriptor, fcntl.LOCK_EX)
+        before, rounds = stored(folder), _size_of_rounds(folder)
         update(folder, hansa=version("hansa"), state="running", error=None, **known)
         try:
             yield True
         except BaseException as error:
-            update(folder, activity=None, **_ending(error))
+            # A finished run that is asked for something impossible has not failed.
+            stands = before.state == "finished" and isinstance(error, InputError) and rounds == _size_of_rounds(folder)
+            update(folder, **msgspec.structs.asdict(before) if stands else {"activity": None, **_ending(error)})
             raise
         update(folder, activity=None, state="finished")
 
@@ -89,6 +92,10 @@ def is_running(folder: Path) -> bool:
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return False
+
+
+def _size_of_rounds(folder: Path) -> int:
+    return path.stat().st_size if (path := folder / "rounds.jsonl").exists() else 0
 
 
 def _ending(error: BaseException) -> dict[str, str]:

@@ -1,0 +1,131 @@
+"""The sentence that a report opens with: is the federation working, and worth it?"""
+
+from typing import NamedTuple
+
+from hansa.board import words
+from hansa.board.comparison import Comparison, Pair, comparisons, headline_metric
+from hansa.board.formats import Score
+from hansa.board.run import StoredRun
+
+
+class Headline(NamedTuple):
+    """`rows` is "test", "validation" or "training"."""
+
+    metric: str
+    score: Score
+    rows: str
+
+
+class Answer(NamedTuple):
+    sentence: str
+    detail: str
+
+
+def headline(run: StoredRun) -> Headline | None:
+    """Takes the final scores or, until there are some, the latest."""
+    for rows, scores in run.scores.items():
+        defined = [name for name, score in scores.items() if score.number is not None]
+        if metric := headline_metric(defined, run.outcome and run.outcome.task):
+            return Headline(metric, scores[metric], rows)
+    for kind, rows in (("validation", "validation"), ("metrics", "training")):
+        if metric := headline_metric(run.rounds.series[kind]):
+            rounds, values = run.rounds.series[kind][metric]
+            at = rounds.index(run.model_round) if run.model_round in rounds else -1
+            return Headline(metric, Score(values[at]), rows)
+    return None
+
+
+def answer(run: StoredRun) -> Answer:
+    if run.state != "finished":
+        return _unfinished(run)
+    if not (found := comparisons(run)):
+        return _uncompared(run)
+    if run.is_vertical:
+        return _with_partners(run, found[0])
+    return _at_one_site(found[0]) if len(found[0].pairs) == 1 else _at_all_sites(found)
+
+
+def _unfinished(run: StoredRun) -> Answer:
+    planned = f" of {run.planned_rounds:,}" if run.planned_rounds else ""
+    when = f"after round {run.round:,}{planned}" if run.round else "before its end" if run.party else "before any round"
+    latest = f" Its latest {_scored(found)}." if (found := headline(run)) else ""
+    if run.state == "running":
+        sentence = f"is still running, {when}" if run.round else "is under way" if run.party else "has no round yet"
+        return Answer(f"This run {sentence}.", f"There is no verdict until it ends.{latest}")
+    if run.state == "damaged":
+        return Answer("Some of this run's files cannot be read.", "What is shown may be incomplete.")
+    return Answer(f"This run {run.state} {when}.", f"There is no verdict on it yet.{latest}")
+
+
+def _uncompared(run: StoredRun) -> Answer:
+    sites = words.counted(run.site_count, "site") if run.site_count else "The sites"
+    if run.is_vertical and run.party and not run.scores:
+        sentence = f"{run.party} helped to train the joint model for {words.counted(run.round, 'round')}."
+        return Answer(sentence, "Only the party that holds the label can score the model; see its report.")
+    trained = f"{sites} trained one model{' under a privacy budget' * bool(run.job.privacy)}"
+    sentence = (
+        f"{trained}, whose {_scored(found)}." if (found := headline(run)) else f"{trained}, which was not scored."
+    )
+    if run.job.privacy:
+        why = "No site's own model is compared with it, as the budget has not paid for such scores."
+    elif run.is_guarded:
+        why = "Under secure aggregation this report has no figures by site. Each real site's own report has its gain."
+    elif not (run.is_simulated or run.party):
+        why = "Whether a site gains over training alone is in that site's own report."
+    else:
+        why = "No site's own model was scored, so this report cannot say what the federation gains."
+    return Answer(sentence, why)
+
+
+def _with_partners(run: StoredRun, found: Comparison) -> Answer:
+    [pair] = found.pairs
+    partners = list(run.outcome.vertical.partners) if run.outcome and run.outcome.vertical else []
+    verb = "improve" if pair.gain > 0 else "do not improve"
+    sentence = f"The columns of {words.listed(partners)} {verb} the model of {pair.name}: {_beside(found)} alone."
+    return Answer(sentence, f"Both were scored on {found.rows}. {_certainty(pair)}")
+
+
+def _at_one_site(found: Comparison) -> Answer:
+    [pair] = found.pairs
+    how = "better than" if pair.gain > 0 else "worse than" if pair.gain < 0 else "as well as"
+    sentence = f"At {pair.name}, the federated model scores {how} its own: {_beside(found)}."
+    return Answer(sentence, f"Both were scored on {found.rows}. {_certainty(pair)}")
+
+
+def _at_all_sites(found: list[Comparison]) -> Answer:
+    first, pairs = found[0], found[0].defined
+    sentence = f"Training together beat training alone {_tally(first)}: {_beside(first)} on average."
+    details = [f"The models were scored on {first.rows}."]
+    clear = [pair for pair in pairs if pair.is_clear]
+    for noun, sign in (("gain", 1), ("loss", -1)):
+        if names := [pair.name for pair in clear if pair.gain * sign > 0]:
+            details.append(f"The {noun} is clear for {words.listed(names)}.")
+    if len(clear) < len(pairs):
+        details.append(f"{'For the rest' if clear else 'For every site'}, the difference could be chance.")
+    details += [f"On {other.rows}, training together won {_tally(other)}." for other in found[1:]]
+    return Answer(sentence, " ".join(details))
+
+
+def _tally(found: Comparison) -> str:
+    wins, count = sum(pair.gain > 0 for pair in found.defined), len(found.defined)
+    scored = " that could be scored" * (count < len(found.pairs))
+    if wins == count > 1:
+        return f"for {'both' if count == 2 else f'all {count:,}'} sites{scored}"
+    return f"for {f'{wins:,}' if wins else 'none'} of {words.counted(count, 'site')}{scored}"
+
+
+def _beside(found: Comparison) -> str:
+    together, alone = (words.number(found.mean(side)) for side in ("together", "alone"))
+    return f"{words.metric(found.metric)} {together} against {alone}"
+
+
+def _certainty(pair: Pair) -> str:
+    if pair.is_clear:
+        return "The difference is clear: their 95% intervals do not overlap."
+    return "Their 95% intervals overlap, so the difference could be chance."
+
+
+def _scored(found: Headline) -> str:
+    kind = {"validation": "held-out"}.get(found.rows, found.rows)
+    rows = words.counted(found.score.rows, f"{kind} row") if found.score.rows else f"{kind} rows"
+    return f"{words.metric(found.metric)} is {words.number(found.score.number)} on {rows}"

@@ -1,0 +1,228 @@
+"""A run as its folder shows it, and what of that may be shown."""
+
+import os
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path, PurePath
+from typing import Any, TypeVar
+
+import msgspec
+
+from hansa.board import formats
+from hansa.board.files import DAMAGE, parsed, reason
+from hansa.board.formats import Guarantee, Scores
+from hansa.board.logs import Rounds, Sent
+from hansa.learning.status import Presences, Status, is_running
+
+T = TypeVar("T")
+
+_MARKS = ("run.json", "job.yaml", "status.json", "rounds.jsonl", "sent.jsonl")
+_PATHS = ("sites", "test", "validation", "code", "sources", "start")
+_MOST_SETTINGS = 2000
+
+
+def is_run(folder: Path) -> bool:
+    return any(os.path.lexists(folder / name) for name in _MARKS)
+
+
+class StoredRun:
+    """One look at a folder. A file that cannot be read counts as missing, and adds to `problems`.
+
+    Logs from an earlier look spare reading them again.
+    """
+
+    def __init__(self, path: Path, name: str, rounds: Rounds | None = None, sent: Sent | None = None) -> None:
+        self.path, self.name, self.problems = path, name, list[str]()
+        self._is_running = is_running(path)  # first: a run that ends during the look then seems running, not killed
+        self.status = self._read("status.json", Status)
+        self.outcome = self._read("scores.json", formats.Outcome)
+        self.preparation = self._read("preparation.json", formats.Preparation)
+        self._header = self._read("run.json", formats.Header) or formats.Header()
+        self._job_file = self._read("job.yaml", dict)
+        self.job = self._part(self._job_file or self._header.settings.get("job", {}), formats.Job)
+        self.population = self._part(self._header.settings.get("sites", {}), formats.Population)
+        self.rounds, self._sent = rounds or Rounds(path), sent or Sent(path)
+        self.rounds.catch_up()
+        self.problems += filter(None, [self.rounds.problem])
+
+    @property
+    def state(self) -> str:
+        if self._is_running:
+            return "running"
+        if self.problems:
+            return "damaged"
+        if self.status and self.status.state in ("failed", "stopped"):
+            return self.status.state
+        if self.status:
+            return "finished" if self.outcome or (self.status.state == "finished" and not self.has_file) else "stopped"
+        return "finished" if self._has("scores.json" if self.has_file else "summary.json") else "stopped"
+
+    @property
+    def has_file(self) -> bool:
+        """Whether it was started from the command line."""
+        return self._job_file is not None
+
+    @property
+    def party(self) -> str | None:
+        """Names the site or partner whose folder this is, unless it is the coordinator's."""
+        if self.status and self.status.party:
+            return self.status.party
+        is_site = self._has("sent.jsonl") and not self._has("run.json")
+        return next(iter(self._digests), "this site") if is_site else None
+
+    @property
+    def is_vertical(self) -> bool:
+        return bool(self.job.vertical or (self.outcome and self.outcome.vertical))
+
+    @property
+    def is_simulated(self) -> bool:
+        return not (isinstance(self.population.names, list) or self._has("sent.jsonl") or self._has(".serve.lock"))
+
+    @property
+    def is_guarded(self) -> bool:
+        """Whether the job keeps each site's own figures from the coordinator. A simulation has them all the same."""
+        return bool(self.job.secure or self.job.privacy) and not self.party
+
+    @property
+    def sites(self) -> dict[str, formats.SiteOutcome]:
+        return self.outcome.sites if self.outcome and not self.is_guarded else {}
+
+    @property
+    def notices(self) -> list[str]:
+        """Those of the preparation come from sums over all sites. Others may count one site's rows."""
+        told = self.status.notices if self.status and not self.is_guarded else []
+        return list(dict.fromkeys([*(self.preparation.notices if self.preparation else ()), *told]))
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """A hash would let its reader test guesses at a row, which no budget has paid for."""
+        return {} if self.is_guarded or self.job.privacy else self._digests
+
+    @property
+    def site_names(self) -> list[str]:
+        if self.job.vertical:
+            return self.job.vertical.parties
+        listed = (names for names in (self.population.names, self.presences) if isinstance(names, list | dict))
+        return list(next(filter(None, listed), map(str, self.job.sites if isinstance(self.job.sites, dict) else ())))
+
+    @property
+    def site_count(self) -> int | None:
+        return len(self.site_names) or self.population.clients or (self.preparation and self.preparation.sites)
+
+    @property
+    def label(self) -> formats.Label | None:
+        if self.preparation and self.preparation.label:
+            return self.preparation.label
+        return formats.Label(self.job.table.label) if self.job.table and self.job.table.label else None
+
+    @property
+    def round(self) -> int:
+        return self.rounds.last.round if self.rounds.last else self.outcome.rounds if self.outcome else 0
+
+    @property
+    def planned_rounds(self) -> int | None:
+        return self.status.planned_rounds if self.status and not (self.party and not self.rounds.last) else None
+
+    @property
+    def model_round(self) -> int:
+        if self.outcome:
+            return self.outcome.model_round
+        is_best = self.state == "finished" and self.summary and self.summary.model == "best"
+        return self.summary.best_round if is_best and self.summary else self.round
+
+    @property
+    def scores(self) -> dict[str, Scores]:
+        """The model's scores on "test" and "validation" rows, in that order."""
+        found = self.outcome.scores if self.outcome else {}
+        return {name: found[name] for name in ("test", "validation") if found.get(name)}
+
+    @property
+    def spent(self) -> Guarantee | None:
+        if not (budget := self.job.privacy):
+            return None
+        stored = self.outcome or (self.summary if self.state == "finished" else None)
+        if stored and stored.privacy:
+            return stored.privacy
+        return Guarantee(self.rounds.last.epsilon if self.rounds.last else None, budget.delta, budget.unit)
+
+    @cached_property
+    def changed(self) -> float | None:
+        return max(filter(None, map(self._modified, (*_MARKS, "scores.json"))), default=None)
+
+    @cached_property
+    def settings(self) -> dict[str, str]:
+        """By dotted name. Paths are cut to their last part, as folders name people and machines."""
+        given = self._job_file or self._header.settings
+        pairs = _flattened({name: part for name, part in given.items() if name != "version"})
+        return dict(pair for pair, _ in zip(pairs, range(_MOST_SETTINGS), strict=False))
+
+    @cached_property
+    def summary(self) -> formats.Summary | None:
+        return self._read("summary.json", formats.Summary)
+
+    @cached_property
+    def curves(self) -> dict[str, formats.Curves]:
+        return stored.curves if (stored := self._read("curves.json", formats.AllCurves)) else {}
+
+    @cached_property
+    def manifest(self) -> formats.Manifest | None:
+        return self._read("manifest.json", formats.Manifest)
+
+    @cached_property
+    def presences(self) -> dict[str, Any]:
+        return stored.sites if (stored := self._read("sites.json", Presences)) else {}
+
+    @cached_property
+    def sent(self) -> Sent:
+        self._sent.catch_up()
+        return self._sent
+
+    @cached_property
+    def _digests(self) -> dict[str, str]:
+        return stored.sha256 if (stored := self._read("inputs.json", formats.Inputs)) else {}
+
+    def _read(self, name: str, kind: type[T]) -> T | None:
+        try:
+            content = parsed(self.path / name, kind)
+            if isinstance(content, formats.Stored) and content.version > 1:
+                raise ValueError("it is from a later Hansa")
+        except FileNotFoundError:
+            return None
+        except DAMAGE as error:
+            self.problems.append(f"{name} cannot be read: {reason(error)}")
+            return None
+        return content
+
+    def _part(self, settings: Any, kind: type[T]) -> T:
+        try:
+            return msgspec.convert(settings, kind)
+        except msgspec.ValidationError as error:
+            self.problems.append(f"the job's settings cannot be read: {reason(error)}")
+            return kind()
+
+    def _has(self, name: str) -> bool:
+        return self._modified(name) is not None
+
+    def _modified(self, name: str) -> float | None:
+        try:
+            return (self.path / name).lstat().st_mtime
+        except OSError:
+            return None
+
+
+def _flattened(settings: dict[Any, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
+    for key, setting in settings.items():
+        inner = (*path, str(key))
+        if isinstance(setting, dict) and len(inner) < 8:
+            yield from _flattened(setting, inner)
+        elif setting is not None and setting != []:
+            parts = setting if isinstance(setting, list) else [setting]
+            yield ".".join(filter(None, inner)), ", ".join(_shown(part, inner[0] in _PATHS) for part in parts)[:300]
+
+
+def _shown(setting: Any, is_path: bool) -> str:
+    if is_path and isinstance(setting, dict):
+        setting = setting.get("file")
+    if isinstance(setting, bool):
+        return str(setting).lower()
+    return PurePath(setting).name if is_path and isinstance(setting, str) else str(setting)
