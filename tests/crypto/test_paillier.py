@@ -82,6 +82,11 @@ def test_ciphertexts_are_added_to_each_of_their_groups(key, oracle):
     assert decrypted_by(oracle, key, sums) == [35, 33, 0, 30]
 
 
+def test_ranges_of_ciphertexts_are_added(key, oracle):
+    sums = key.public.add_ranges(key.encrypt([1, 10, 100, 1000]), [[(0, 2)], [(0, 0), (3, 3)], [(1, 2)], [(0, 3)]])
+    assert decrypted_by(oracle, key, sums) == [111, 1001, 110, 1111]
+
+
 @pytest.mark.parametrize(("width", "count"), [(89, 23), (89, 25), (1024, 2), (1, 3)])
 def test_packing_sets_plaintexts_side_by_side(key, oracle, width, count):
     plaintexts, slots = [2**width - 1 - index % 2 for index in range(count)], 2047 // width

@@ -29,8 +29,15 @@ class Processes:
         self._workers: list[subprocess.Popen[bytes]] = []
 
     async def map(self, function: Callable[..., T], arguments: Iterable[tuple[Any, ...]]) -> list[T]:
-        calls = [asyncio.wrap_future(self._threads.submit(self._call, function, each)) for each in arguments]
-        return await asyncio.gather(*calls)
+        """Takes the next arguments only when a worker is free, so that a generator's need not all be in memory."""
+        waiting, results = enumerate(arguments), dict[int, T]()
+
+        async def feed() -> None:
+            for index, each in waiting:
+                results[index] = await asyncio.wrap_future(self._threads.submit(self._call, function, each))
+
+        await asyncio.gather(*(feed() for _ in range(self.count)))
+        return [results[index] for index in range(len(results))]
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

@@ -55,6 +55,19 @@ class PublicKey:
                 sums[group] = sums[group] * ciphertext % square
         return self.write(sums)
 
+    def add_ranges(self, ciphertexts: bytes, sums: Iterable[Iterable[tuple[int, int]]]) -> bytes:
+        """Each sum is a list of ranges, as their first and last position. Ranges that begin alike share their work."""
+        each, square = self.read(ciphertexts), self.square
+        running: dict[int, list[mpz]] = {}
+
+        def added(first: int, last: int) -> mpz:
+            known = running.setdefault(first, [each[first]])
+            for ciphertext in each[first + len(known) : last + 1]:
+                known.append(known[-1] * ciphertext % square)
+            return known[last - first]
+
+        return self.write(math.prod(added(*span) for span in ranges) % square for ranges in sums)
+
     def slots(self, width: int) -> int:
         """How many numbers of `width` bits fit in one plaintext."""
         return (self.n.bit_length() - 1) // width

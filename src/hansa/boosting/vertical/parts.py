@@ -1,0 +1,107 @@
+"""A party's part of the model, as plain tensors, and what can be done with the parts once training is over.
+
+A part is a `Forest` in which only the party's own splits are filled in. The label holder's has the leaves, and for each
+partner the nodes that it owns and what they gained.
+"""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hansa.boosting.forest import Forest, Splits, Tensors
+from hansa.boosting.growth import root_positions
+from hansa.boosting.objectives import Floats, Origin
+from hansa.boosting.quantiles import Matrix
+from hansa.boosting.vertical.columns import matrix
+from hansa.boosting.vertical.descent import descend, give_directions
+from hansa.boosting.vertical.messages import ScoringRows
+from hansa.errors import InputError
+from hansa.wire.channel import Channel, Peers
+
+FORMAT_VERSION = 1
+OWNED, GAINED = "owned by ", "gained by "
+_PAIRS = 2**21  # of a row and a tree, that descend together
+
+
+def make_part(trees: Tensors, origin: Origin, gains: Floats, columns: int) -> Tensors:
+    forest = Forest.of(trees, origin, gains).state_dict()
+    return {"version": torch.tensor(FORMAT_VERSION), "columns": torch.tensor(columns), **forest}
+
+
+def importance(part: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, float]]:
+    """Gives the share of each of the party's own features [columns], and that of each partner. Together they make 1.
+
+    The label holder's shares are of what all splits gained. A partner's are of the number of its own splits.
+    """
+    own, partners = part["gains"][: _columns(part)], _by_partner(part, GAINED)
+    total = float(own.sum() + sum(partners.values())) or 1.0
+    return own / total, {partner: float(gain) / total for partner, gain in partners.items()}
+
+
+async def predict(peers: Peers, lead: str, part: Mapping[str, Tensor], features: Tensor) -> Tensor | None:
+    """Gives the label holder the outputs [rows, trees a round] for rows that all parties hold in the same order."""
+    x = matrix(features, _columns(part))
+    if lead in peers:
+        await _follow(peers[lead], part, x)
+        return None
+    if (owners := set(_by_partner(part, OWNED))) != set(peers):
+        raise InputError(f"the model's partners are {sorted(owners)}, not {sorted(peers)}")
+    for channel in peers.values():
+        await channel.send(ScoringRows(len(x), len(part["leaves"])))
+    margins = np.concatenate([await _margins(peers, part, rows) for rows in _batches(part, x)], axis=1)
+    return (part["base"] + part["scale"] * torch.from_numpy(margins.T)).float().contiguous()
+
+
+async def _margins(peers: Peers, part: Mapping[str, Tensor], x: Matrix) -> Floats:
+    rounds, width, _ = part["leaves"].shape
+    positions = root_positions(rounds * width, len(x)) if rounds else np.zeros((0, len(x)), np.int64)
+    for depth, own in enumerate(_levels(part)):
+        owned = {partner: _level(nodes, depth) for partner, nodes in _by_partner(part, OWNED).items()}
+        positions = await descend(peers, owned, own, x, positions, depth)
+    return part["leaves"].numpy().take(positions).reshape(rounds, width, len(x)).sum(0, np.float64)
+
+
+async def _follow(lead: Channel, part: Mapping[str, Tensor], x: Matrix) -> None:
+    theirs, own = await lead.receive(ScoringRows), ScoringRows(len(x), len(part["leaves"]))
+    if theirs != own:
+        raise InputError(
+            f"{lead.peer} scores {theirs.rows} rows with {theirs.rounds} rounds of trees, and this party {own.rows} "
+            f"with {own.rounds}; use the same rows, and parts from the same run"
+        )
+    for rows in _batches(part, x):
+        for depth, splits in enumerate(_levels(part)):
+            await give_directions(lead, splits, rows, depth)
+
+
+def _batches(part: Mapping[str, Tensor], x: Matrix) -> Iterator[Matrix]:
+    rounds, width, _ = part["leaves"].shape
+    step = -(-_PAIRS // max(rounds * width, 1))
+    return (x[start : start + step] for start in range(0, max(len(x), 1), step))
+
+
+def _levels(part: Mapping[str, Tensor]) -> Iterator[Splits]:
+    for depth in range(part["feature"].shape[2].bit_length()):
+        yield Splits(*(_level(part[name], depth) for name in Splits._fields))
+
+
+def _level(nodes: Tensor, depth: int) -> np.ndarray:
+    return nodes[..., 2**depth - 1 : 2 ** (depth + 1) - 1].numpy().ravel()
+
+
+def _by_partner(part: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensor for name, tensor in part.items() if name.startswith(prefix)}
+
+
+def _columns(part: Mapping[str, Tensor]) -> int:
+    """Checks a part, which may come from a file, and gives the number of its party's features."""
+    if any(name not in part or part[name].shape != () for name in ("version", "columns")):
+        raise InputError("these tensors are not a party's part of vertical trees")
+    if (version := int(part["version"])) > FORMAT_VERSION:
+        raise InputError(f"these trees are in format {version}, from a later Hansa; upgrade to use them")
+    columns, like = int(part["columns"]), (torch.bool, Forest(part).feature.shape)
+    owned = _by_partner(part, OWNED).values()
+    if len(part["gains"]) != max(columns, 1) or any((nodes.dtype, nodes.shape) != like for nodes in owned):
+        raise InputError("this part of the trees is damaged")
+    return columns
