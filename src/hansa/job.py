@@ -208,7 +208,7 @@ class Job:
                 stack.enter_context(folder.claimed(settings, rounds))
             # The first state gets no name here, which would keep a copy of the model alive.
             progress, history = driver.run(
-                self._resumed(folder, rounds, timeline) or self._begun(start, settings, extra, timeline), rounds
+                self._resumed(folder, rounds, timeline) or self._begun(sites, start, settings, extra, timeline), rounds
             )
             spent = spending.meter.spent if spending else None
             run = Run(
@@ -256,7 +256,7 @@ class Job:
         return sites
 
     def _resumed(self, folder: RunFolder | None, rounds: int, timeline: Timeline) -> Progress | None:
-        progress = folder.latest(self.process.initialize() | timeline.initial) if folder else None
+        progress = folder.latest(self._state_like() | timeline.initial) if folder else None
         if folder and progress and progress.round > rounds:
             raise InputError(
                 f"{folder.path} already has {progress.round} rounds; ask for more, or choose another folder"
@@ -264,10 +264,25 @@ class Job:
         return progress
 
     def _begun(
-        self, start: Source | None, settings: dict[str, Any], extra: dict[str, Any], timeline: Timeline
+        self, sites: Runtime, start: Source | None, settings: dict[str, Any], extra: dict[str, Any], timeline: Timeline
     ) -> Progress:
-        state = self.process.initialize() | timeline.initial
-        return Progress(0, state if start is None else warmed(state, start, self._network, settings), extra=dict(extra))
+        return Progress(0, self._first_state(sites, start, settings) | timeline.initial, extra=dict(extra))
+
+    def _first_state(self, sites: Runtime, start: Source | None, settings: dict[str, Any]) -> dict[str, Any]:
+        state = self.process.initialize()
+        return state if start is None else warmed(state, start, self._network, settings)
+
+    def _state_like(self) -> dict[str, Any]:
+        """What a stored state must look like."""
+        return self.process.initialize()
+
+    def _slots_of(self, model: nn.Module | Run, sites: Runtime) -> tuple[dict[str, Any], Network]:
+        return as_slots(model, self._network, self._names(sites))
+
+    @property
+    def _can_score(self) -> bool:
+        """Only the job's own `train` function may know how to read its data."""
+        return isinstance(self.train, LocalTraining) or bool(self.metrics)
 
     def evaluate(self, model: nn.Module | Run, sites: Runtime, *, fine_tune: Training | None = None) -> Evaluation:
         """Scores a model at every site. Given a run, each site uses its own personal layers.
@@ -282,7 +297,7 @@ class Job:
         if is_remote and self.privacy:
             raise InputError("scores are not covered by the budget, so real sites keep them; each has its own")
         evaluator = replace(self._evaluator, fine_tune=fine_tune) if fine_tune else self._evaluator
-        slots, network = as_slots(model, self._network, self._names(sites))
+        slots, network = self._slots_of(model, sites)
         if network is not self._network:
             if is_remote:
                 raise InputError("the model's frozen parameters differ from the job's, so the sites do not have them")

@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -16,8 +16,10 @@ from hansa.files import PathLike
 from hansa.job import Job
 from hansa.learning.delivery import shared_type
 from hansa.learning.evaluation import Evaluation
-from hansa.local.training import LocalTraining
+from hansa.local.ranked import require_fit
 from hansa.manifest import Manifest
+from hansa.parallel.leading import lead, leader
+from hansa.parallel.settings import Parallel
 from hansa.privacy import Ledger, Meter, Privacy
 from hansa.runtime.flows import most_bytes
 from hansa.runtime.keeping import Keeping
@@ -40,6 +42,7 @@ class Site:
 
     With `approve`, it refuses every job but the one with that fingerprint. It waits out any outage, or gives up after
     `patience` seconds of one. A job with a privacy budget is charged to `ledger`, by default one in `out` with no cap.
+    With `parallel`, each process that torchrun starts calls `join`. Only rank 0 connects, and reads its data.
     """
 
     def __init__(
@@ -52,16 +55,20 @@ class Site:
         device: str | int | torch.device = "cpu",
         patience: float | None = None,
         ledger: Ledger | None = None,
+        parallel: Parallel | None = None,
     ) -> None:
         require_between("patience", patience or 0, 0)
         self._identity = identity if isinstance(identity, Identity) else Identity.load(identity)
         self.url, self.out, self.name = url, Path(out), self._identity.name
-        self._approved, self._patience = approve, patience
+        self._approved, self._patience, self._parallel = approve, patience, parallel
         self.ledger = ledger or Ledger(self.out / "ledger.jsonl")
         self._device = self._alone(None, device).device
 
     def join(self, job: Job, data: Any, validation: Any = None, *, manifest: Manifest | None = None) -> Joined:
         """Serves a job until the run ends. Called again after a crash, it goes on where it was."""
+        return cast(Joined, lead(self._parallel, lambda: self._join(job, data, validation, manifest), share=True))
+
+    def _join(self, job: Job, data: Any, validation: Any, manifest: Manifest | None) -> Joined:
         self.require_room(manifest := manifest or job.manifest(), job)
         connection = self.connected(manifest, job.privacy)
         with connection as participant:
@@ -88,7 +95,8 @@ class Site:
         return participating(self.url, self._identity, self.out, manifest, self._device, self._patience, meter)
 
     def require_room(self, manifest: Manifest, job: Job) -> None:
-        """Refuses, before it starts, a job that the ledger's cap would stop."""
+        """Refuses, before it starts, a job that the ledger's cap or the site's ranks would stop."""
+        require_spreadable(job)
         if job.privacy:
             paid = self.ledger.releases(self.meter(manifest, job.privacy).account)
             self.ledger.require_room(job.releases - paid, job.privacy.unit)
@@ -115,8 +123,8 @@ class Site:
 
     def scores(self, job: Job, model: nn.Module, data: dict[str, Any]) -> dict[str, Evaluation]:
         """Scores a model on this site's named data. Nothing leaves."""
-        if not (isinstance(job.train, LocalTraining) or job.metrics):
-            return {}  # only the job's own function knows how to read its data
+        if not job._can_score:
+            return {}
         held = {name: part for name, part in data.items() if count_examples(part) != 0}
         return {name: job.evaluate(model, self._alone(part, self._device)) for name, part in held.items()}
 
@@ -126,6 +134,16 @@ class Site:
     def _require_approved(self, manifest: Manifest) -> None:
         if self._approved is not None:
             manifest.require_fingerprint(self._approved)
+
+
+def require_spreadable(job: Job) -> None:
+    """Under `lead`, refuses a job that the party's ranks cannot train."""
+    if (own := leader()) and own.ranks:
+        if job.privacy and job.privacy.unit == "record":
+            raise InputError(
+                "privacy for records clips each row's whole gradient, so it cannot be used with `parallel`"
+            )
+        require_fit(job._network, job.train, own.parallel)
 
 
 def _named(data: Any, validation: Any) -> dict[str, Any]:

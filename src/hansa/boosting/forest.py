@@ -1,9 +1,11 @@
 """The model: complete binary trees in plain tensors."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import safetensors.torch
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
@@ -76,6 +78,15 @@ def margins_of(trees: Mapping[str, Tensor], x: Matrix, start: int = 0) -> Floats
     return margins
 
 
+def origin_of(forest: Mapping[str, Tensor]) -> Origin:
+    return Origin(forest["base"].numpy(), float(forest["scale"]))
+
+
+def outputs_of(margins: Floats, origin: Origin) -> Tensor:
+    """Takes margins [width, rows], and gives float32 [rows, width]."""
+    return torch.from_numpy((origin.base + origin.scale * margins.T).astype(np.float32, order="C"))
+
+
 class Forest(nn.Module):
     """Maps rows [rows, features], with NaN for what is missing, to logits or to numbers in the label's units.
 
@@ -97,9 +108,14 @@ class Forest(nn.Module):
             self.register_buffer(name, tensors[name].clone())
 
     @classmethod
-    def of(cls, trees: Mapping[str, Tensor], origin: Origin, gains: Floats) -> Self:
+    def of(cls, trees: Mapping[str, Tensor], origin: Origin, gains: Floats | list[float]) -> Self:
         rest = {"base": origin.base, "scale": origin.scale, "gains": gains}
         return cls({**trees, **{name: torch.tensor(part, dtype=torch.float64) for name, part in rest.items()}})
+
+    @property
+    def layout(self) -> tuple[int, int, int]:
+        """The number of features, the trees in a round, and their depth."""
+        return len(self.gains), self.leaves.shape[1], self.leaves.shape[2].bit_length() - 1
 
     @property
     def importance(self) -> Tensor:
@@ -107,13 +123,19 @@ class Forest(nn.Module):
         return self.gains / self.gains.sum() if self.gains.any() else self.gains
 
     def forward(self, x: Tensor) -> Tensor:
-        trees = {name: getattr(self, name).cpu() for name in TREES}
-        margins = torch.from_numpy(margins_of(trees, as_matrix(x, len(self.gains))).T)
-        return (self.base.cpu() + self.scale.cpu() * margins).to(x.device, torch.float32).contiguous()
+        tensors = {name: tensor.cpu() for name, tensor in self.named_buffers()}
+        return outputs_of(margins_of(tensors, as_matrix(x, len(self.gains))), origin_of(tensors)).to(x.device)
 
     def extra_repr(self) -> str:
-        rounds, width, leaves = self.leaves.shape
-        return f"{rounds * width} trees of depth {leaves.bit_length() - 1} on {len(self.gains)} features"
+        features, width, depth = self.layout
+        return f"{len(self.leaves) * width} trees of depth {depth} on {features} features"
+
+
+def read_forest(path: Path) -> Forest:
+    try:
+        return Forest(safetensors.torch.load_file(path)).eval()
+    except (OSError, safetensors.SafetensorError, InputError) as error:
+        raise InputError(f"{path} cannot be read as trees: {error}") from None
 
 
 def as_matrix(x: Any, features: int) -> Matrix:

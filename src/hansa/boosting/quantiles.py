@@ -15,9 +15,8 @@ from hansa.prepare.limits import LEAST_ROWS
 
 Matrix: TypeAlias = NDArray[np.float32]
 
-STEPS = 8
-_BITS = 4  # of a key, that a step settles
-_PARTS = 2**_BITS
+PARTS = 16
+STEPS = 8  # so many cuts lead from all keys down to one
 _SIGN = 2**31
 _LARGEST = np.finfo(np.float32).max
 
@@ -27,30 +26,28 @@ class Search:
     """Each feature's cells that hold rows, in order, as [cells, 3]: the first key, the last key and the count."""
 
     bins: int
-    step: int
     cells: list[Integers]
 
     @classmethod
     def begin(cls, features: int, bins: int) -> Self:
-        return cls(bins, 0, [np.array([[0, 2**32 - 1, LEAST_ROWS]])] * features)
+        return cls(bins, [np.array([[0, 2**32 - 1, LEAST_ROWS]])] * features)
 
     @property
     def question(self) -> Integers:
-        """Lists the cells to cut, as [cells, 2]: the feature and the first key."""
-        starts = [cells[self._fullest(cells), 0] for cells in self.cells]
-        return np.stack([np.repeat(np.arange(len(starts)), [*map(len, starts)]), np.concatenate(starts)], axis=1)
+        """Lists the cells to cut, as [cells, 3]: the feature, the first key and the last key."""
+        ranges = [cells[self._fullest(cells), :2] for cells in self.cells]
+        return np.column_stack([np.repeat(np.arange(len(ranges)), [*map(len, ranges)]), np.concatenate(ranges)])
 
     def answered(self, counts: Integers) -> Self:
         """Takes the sum over all sites of `count_parts`."""
-        width, refined, used = _part_width(self.step), [], 0
+        refined, used = [], 0
         for cells in self.cells:
-            cut = self._fullest(cells)
-            firsts = (cells[cut, :1] + width * np.arange(_PARTS)).ravel()
-            parts = np.stack([firsts, firsts + width - 1, counts[used : used + len(cut)].ravel()], axis=1)
+            bounds = _bounds(cells[cut := self._fullest(cells), :2])
+            parts = np.stack([bounds[:, :-1], bounds[:, 1:] - 1, counts[used : used + len(cut)]], axis=2).reshape(-1, 3)
             joined = np.concatenate([np.delete(cells, cut, axis=0), parts[parts[:, 2] > 0]])
             refined.append(joined[np.argsort(joined[:, 0])])
             used += len(cut)
-        return type(self)(self.bins, self.step + 1, refined)
+        return type(self)(self.bins, refined)
 
     @property
     def edges(self) -> Matrix:
@@ -65,18 +62,17 @@ class Search:
 
     def _fullest(self, cells: Integers) -> Integers:
         """A cell of few rows is left whole, so that it says little of their values."""
-        is_newest = cells[:, 1] - cells[:, 0] + 1 == _PARTS * _part_width(self.step)
-        able = np.flatnonzero(is_newest & (cells[:, 2] >= LEAST_ROWS))
+        able = np.flatnonzero((cells[:, 0] < cells[:, 1]) & (cells[:, 2] >= LEAST_ROWS))
         return np.sort(able[np.argsort(-cells[able, 2], kind="stable")[: self.bins]])
 
 
-def count_parts(x: Matrix, question: Integers, step: int) -> Integers:
+def count_parts(x: Matrix, question: Integers) -> Integers:
     """Counts the rows of `x` [rows, features] in each part of each cell: [cells, 16]. NaN is in none."""
-    counts = np.zeros((len(question), _PARTS), np.int64)
+    counts = np.zeros((len(question), PARTS), np.int64)
     spans = np.searchsorted(question[:, 0], np.arange(x.shape[1] + 1))
     for column, start, stop in zip(x.T, spans, spans[1:], strict=False):
         if start < stop:
-            bounds = question[start:stop, 1:] + _part_width(step) * np.arange(_PARTS + 1)
+            bounds = _bounds(question[start:stop, 1:])
             counts[start:stop] = np.diff(np.searchsorted(_keys(np.sort(column[~np.isnan(column)])), bounds))
     return counts
 
@@ -84,8 +80,8 @@ def count_parts(x: Matrix, question: Integers, step: int) -> Integers:
 def find_edges(x: Matrix, bins: int) -> Matrix:
     """Runs the whole search on rows that are in one place."""
     search = Search.begin(x.shape[1], bins)
-    for step in range(STEPS):
-        search = search.answered(count_parts(x, search.question, step))
+    for _ in range(STEPS):
+        search = search.answered(count_parts(x, search.question))
     return search.edges
 
 
@@ -100,8 +96,9 @@ def _ends_of_bins(counts: Integers, bins: int) -> Integers:
     return np.unique(np.searchsorted((filled[:-2] + filled[1:-1]) / 2, targets))  # the end that is nearest to each
 
 
-def _part_width(step: int) -> int:
-    return _PARTS ** (STEPS - 1 - step)
+def _bounds(ranges: Integers) -> Integers:
+    """Takes first and last keys [cells, 2], and gives where each part begins and the last one ends [cells, 17]."""
+    return ranges[:, :1] + (np.diff(ranges) + 1) // PARTS * np.arange(PARTS + 1)
 
 
 def _keys(values: Matrix) -> Integers:

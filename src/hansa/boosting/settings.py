@@ -8,6 +8,7 @@ MOST_DEPTH = 10
 MOST_BINS = 1024
 
 ROUNDS, PATIENCE = 500, 20  # by default: at most so many rounds, and so many in a row without a gain
+BLIND_ROUNDS = 100  # with no rows held out to say when to stop
 
 
 @dataclass(frozen=True, kw_only=True)

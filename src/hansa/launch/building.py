@@ -10,12 +10,15 @@ import torch
 import torch.nn.functional as F
 
 from hansa import aggregate, algorithms, runs, stop
+from hansa.boosting import Boosting, Trees
+from hansa.boosting.settings import BLIND_ROUNDS, PATIENCE, ROUNDS
 from hansa.core.cohort import Runtime
 from hansa.errors import InputError
 from hansa.job import Job
 from hansa.launch.job_file import JobFile, TrainSection
 from hansa.launch.parts import Parts
 from hansa.launch.protection import budget_of, secure_of
+from hansa.launch.trees import trees_of
 from hansa.learning.finalizers import ServerOptimizer, Yogi
 from hansa.learning.run import Run
 from hansa.local import optimizers
@@ -60,7 +63,15 @@ def table_plan(file: JobFile, preparation: Preparation) -> Plan:
     """Fills in the default training wherever the file is silent."""
     assert file.table
     parts, budget = Parts(file.code), budget_of(file)
-    architecture = parts.function("model", file.model or default_model(file), models.ARCHITECTURES)
+    validates = not budget and preparation.rows * file.table.held_out >= _FEWEST_TO_VALIDATE
+    options: dict[str, Any] = {"keep": "best" if validates else "last"}
+    if trees := trees_of(file):
+        if validates and not file.rounds:
+            options["stop"] = stop.Patience(max(PATIENCE // (file.validate_every or 1), 1), file.best or "loss")
+        rounds = file.rounds or (ROUNDS if validates else BLIND_ROUNDS)
+        return Plan(_boosting(file, preparation, trees), rounds, validates, options | _options(file, parts))
+
+    architecture = architecture_of(file)
     rounds = (budget and budget.rounds) or file.rounds or recipe.rounds_for(preparation.rows)
     settings: dict[str, Any] = {"model": partial(models.model_for, architecture, preparation)} | _settings(
         file, parts, models.loss_for(preparation)
@@ -70,9 +81,8 @@ def table_plan(file: JobFile, preparation: Preparation) -> Plan:
         settings = _default_training(file, preparation, rounds) | given
     settings["task"] = models.task_of(preparation)
     job = _with_algorithm(Job(**settings), file, parts)
-
-    validates = not budget and preparation.rows * file.table.held_out >= _FEWEST_TO_VALIDATE
-    options: dict[str, Any] = {"keep": "best" if validates else "last"}
+    if job.buffering and validates:  # between real sites, validation waits for the slowest
+        options["validate_every"] = recipe.VALIDATE_EVERY
     if file.train is None and validates:
         options["validate_every"] = recipe.VALIDATE_EVERY
         if not file.rounds:
@@ -80,8 +90,15 @@ def table_plan(file: JobFile, preparation: Preparation) -> Plan:
     return Plan(job, rounds, validates, options | _options(file, parts))
 
 
-def default_model(file: JobFile) -> str:
-    return private.MODEL if file.privacy else "mlp"
+def architecture_of(file: JobFile) -> models.Architecture:
+    """Gives a network's. The trees are listed only so that a mistyped name suggests them too."""
+    model = file.model or (private.MODEL if file.privacy else "mlp")
+    return Parts(file.code).function("model", model, models.ARCHITECTURES | {"trees": Trees})
+
+
+def _boosting(file: JobFile, preparation: Preparation, trees: Trees) -> Boosting:
+    settings = _settings(file, Parts(file.code), None) | {"task": models.task_of(preparation)}
+    return Boosting(features=preparation.width, categorical=preparation.categorical, trees=trees, **settings)
 
 
 def _default_training(file: JobFile, preparation: Preparation, rounds: int) -> dict[str, Any]:

@@ -28,6 +28,8 @@ def _summary(file: JobFile, job: Job, manifest: Manifest) -> Iterator[str]:
             yield f"No cell leaves, or is learned from, in: {', '.join(map(quoted, unused))}."
     if file.rounds:
         yield f"It is set to train for {file.rounds} rounds."
+    if job.buffering:
+        yield f"It is asynchronous: a site keeps its update, and sends it once {job.buffering.buffer} sites have one."
     sources = manifest.settings["sources"]
     yield (
         f"It runs this code of its own: {', '.join(sources)}." if sources else "It runs no code from the job's folder."

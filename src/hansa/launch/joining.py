@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
-import safetensors.torch
 
 from hansa.data.clients import count_examples
 from hansa.data.tables import Table, quoted
@@ -17,16 +16,23 @@ from hansa.launch.building import python_plan, table_plan
 from hansa.launch.job_file import JobFile, TableFile
 from hansa.launch.loading import load_own
 from hansa.launch.manifests import OUTCOME, PREPARATION, job_without_data, manifest_of, preparing
-from hansa.launch.outcome import Outcome, Reporter, SiteOutcome
+from hansa.launch.outcome import Outcome, Reporter, SiteOutcome, curves_on
 from hansa.launch.protection import columns_of
 from hansa.launch.store import Store
 from hansa.launch.table_sites import rows_of
+from hansa.launch.trees import stored_model
 from hansa.learning.folder import RunFolder
 from hansa.prepare import Preparation
 from hansa.runtime.messages import MANIFEST, TRAIN, VALIDATION
 from hansa.runtime.participant import Participant
-from hansa.site import Site
+from hansa.site import Joined, Site
 from hansa.tabular.rows import SiteRows
+
+
+class _Trained(NamedTuple):
+    job: Job
+    data: dict[str, Any]
+    joined: Joined
 
 
 @dataclass(frozen=True)
@@ -51,7 +57,11 @@ class Joining:
             self.site.check(job, data[TRAIN], data.get(VALIDATION), manifest=manifest)
 
     def join(self) -> Outcome:
-        store, manifest = Store(self.site.out), manifest_of(self.file, job := job_without_data(self.file))
+        with (store := Store(self.site.out)).recording(self.reporter, self.site.name) as reporter:
+            return replace(self, reporter=reporter)._join(store)
+
+    def _join(self, store: Store) -> Outcome:
+        manifest, trained = manifest_of(self.file, job := job_without_data(self.file)), None
         data: Any = self._table() if self.file.table else self._loaded()
         self.site.require_room(manifest, job)
         connection = self.site.connected(manifest, job.privacy)
@@ -67,22 +77,25 @@ class Joining:
                 participant.serve({}, {}, MANIFEST)  # returns once the coordinator is found to run the same job
                 store.begin_or_go_on(self.file)
                 store.keep_inputs(digests)
-                outcome = self._take_part(participant, data, store)
+                store.keep_flows(manifest.flows, manifest.fingerprint)
+                outcome, trained = self._take_part(participant, data, store)
                 if job.privacy:  # by the site's own ledger, not the coordinator's word
                     outcome = replace(outcome, privacy=self.site.meter(manifest, job.privacy).spent)
                 store.keep_outcome(outcome)  # now, as the coordinator may leave once this site has
         if not outcome.sites:
-            store.keep_outcome(outcome := replace(outcome, sites={self.site.name: self._own_scores(data, store)}))
+            own = self._own_scores(trained or self._restored(data, store), store)
+            store.keep_outcome(outcome := replace(outcome, sites={self.site.name: own}))
         return outcome
 
-    def _take_part(self, participant: Participant, data: Any, store: Store) -> Outcome:
+    def _take_part(self, participant: Participant, data: Any, store: Store) -> tuple[Outcome, _Trained]:
         if self.file.table:
             store.keep_preparation(self._checked(participant.serve(preparing(self.file), {TRAIN: data}, PREPARATION)))
         job, named = self._job_and_data(data, store, self.reporter)
         announced = participant.serve(job.computations, named, OUTCOME)
-        RunFolder(self.site.out).write_model("model.safetensors", self.site.train(participant, job, named).model)
+        joined = self.site.train(participant, job, named)
+        RunFolder(self.site.out).write_model("model.safetensors", joined.model)
         try:
-            return replace(Outcome.from_json(announced), sites={})
+            return replace(Outcome.from_json(announced), sites={}), _Trained(job, named, joined)
         except (TypeError, msgspec.ValidationError):
             raise InputError("the coordinator's summary cannot be read; use the same version of Hansa") from None
 
@@ -93,15 +106,19 @@ class Joining:
         rows = rows_of(data, self.file, preparation, plan, reporter)
         return plan.job, {TRAIN: rows.training, VALIDATION: rows.held_out}
 
-    def _own_scores(self, data: Any, store: Store) -> SiteOutcome:
-        """Works from the stored model, so that it can be done after leaving, and again after a kill."""
+    def _restored(self, data: Any, store: Store) -> _Trained:
+        """For a site that was killed after the run had ended."""
         job, named = self._job_and_data(data, store, None)
-        model = job._network.model()
-        model.load_state_dict(safetensors.torch.load_file(store.path / "model.safetensors"))
-        found = self.site.scores(job, model, named)
-        evaluation = found.get(VALIDATION) or (None if self.file.table else found.get(TRAIN))
+        model = stored_model(job._network.model(), store.path, {})
+        return _Trained(job, named, Joined(model, self.site.scores(job, model, named)))
+
+    def _own_scores(self, trained: _Trained, store: Store) -> SiteOutcome:
+        """Needs no coordinator, so it is done after leaving."""
+        job, named, joined = trained
+        evaluation = joined.scores.get(VALIDATION) or (None if self.file.table else joined.scores.get(TRAIN))
         federated = evaluation.pooled if evaluation else {}
         if preparation := store.preparation():
+            store.keep_curves(curves_on(job, joined.model, own=[named[VALIDATION]]))
             alone = Alone(self.file, preparation, self.reporter, is_wanted=not self.file.privacy)
             return alone.beside(federated, self.site.name, SiteRows(named[TRAIN], named[VALIDATION]))
         training, held_out = (count_examples(named.get(name, ())) or 0 for name in (TRAIN, VALIDATION))

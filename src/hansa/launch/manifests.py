@@ -38,6 +38,7 @@ def job_without_data(file: JobFile) -> Job:
     sites = (file.privacy.clients if file.privacy else None) or 2
     classes = [str(number) for number in range(MAX_CLASSES)]
     largest = SimpleNamespace(kind="multi", classes=classes, width=file.table.most_features, rows=10**6, sites=sites)
+    largest.categorical = []
     return table_plan(file, cast(Preparation, largest)).job
 
 

@@ -1,22 +1,22 @@
 """Scores new rows with a stored run."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import cast
 
-import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hansa.data.tables import Table, quoted, stream_table
 from hansa.errors import InputError
-from hansa.launch.building import default_model, python_plan
+from hansa.launch.building import architecture_of, python_plan, table_plan
 from hansa.launch.job_file import JobFile, Spelling
 from hansa.launch.loading import load_file
 from hansa.launch.outcome import Reporter
 from hansa.launch.parts import Parts
 from hansa.launch.store import Store
 from hansa.launch.tables import reading_options
+from hansa.launch.trees import stored_model, trees_of
 from hansa.learning.folder import RunFolder
 from hansa.metrics import Task
 from hansa.metrics.tasks import Kind
@@ -32,25 +32,24 @@ def predict(
 ) -> int:
     """Writes a scores file, and returns the number of its rows."""
     store = Store(run)
-    file, preparation = store.job(), store.preparation()
+    if (file := store.job()).vertical:
+        raise InputError(f"{run} is a vertical run; use `hansa vertical predict`, with a file for each party")
+    preparation = store.preparation()
     if not (run / "model.safetensors").exists():
         raise InputError(f"{run} has no model yet; finish it with `hansa resume {run}`")
-    if out.is_dir() or (out.exists() and not overwrite):
-        raise InputError(f"{out} already exists; choose another --out, or add --overwrite to replace a file")
-    if out.exists() and source.exists() and out.samefile(source):
-        raise InputError(f"{out} is the file to score; choose another --out")
+    require_free(out, [source], overwrite)
     if not file.table:
         predictions, task = _of_python_job(file, run, source, site)
         return write_scores(out, [predictions], task, [str(index) for index in range(task.classes)], overwrite)
     if not preparation:
         raise InputError(f"{run} has lost its preparation.json; `hansa resume {run}` makes it again")
 
-    parts = Parts(file.code)
-    model = models.model_for(
-        parts.function("model", file.model or default_model(file), models.ARCHITECTURES), preparation
-    )
-    model = _loaded(model, file, run, site)
-    predictor = parts.function("predict", file.predict) or (lambda model, features: model(features))
+    if trees_of(file):
+        untrained = table_plan(file, preparation).job._network.model()
+    else:
+        untrained = models.model_for(architecture_of(file), preparation)
+    model = stored_model(untrained, run, _personal(file, run, site))
+    predictor = Parts(file.code).function("predict", file.predict) or (lambda model, features: model(features))
     # Another file of the same people spells numbers and dates alike, but may well be saved in another way.
     options = reading_options(Spelling(decimal=file.table.decimal, dates=file.table.dates), spelling)
     pieces = stream_table(source, **options)
@@ -58,6 +57,13 @@ def predict(
         pieces = (cell_by_cell(table, preparation) for table in pieces)
     batches = _scored(pieces, preparation, lambda features: predictor(model, features), reporter)
     return write_scores(out, batches, models.task_of(preparation), preparation.classes, overwrite)
+
+
+def require_free(out: Path, sources: Sequence[Path], overwrite: bool) -> None:
+    if out.is_dir() or (out.exists() and not overwrite):
+        raise InputError(f"{out} already exists; choose another --out, or add --overwrite to replace a file")
+    if out.exists() and any(source.exists() and out.samefile(source) for source in sources):
+        raise InputError(f"{out} is the file to score; choose another --out")
 
 
 def _scored(
@@ -76,10 +82,8 @@ def _of_python_job(file: JobFile, run: Path, source: Path, site: str | None) -> 
     job = python_plan(file).job
     if not (file.predict or file.load) or job.task == "auto":
         raise InputError(f"to score files with a Python job, {run}/job.yaml needs `task`, and `load` or `predict`")
-    model, predictor = (
-        _loaded(job._network.model(), file, run, site),
-        Parts(file.code).function("predict", file.predict),
-    )
+    model = stored_model(job._network.model(), run, _personal(file, run, site))
+    predictor = Parts(file.code).function("predict", file.predict)
     outputs = (
         torch.as_tensor(predictor(model, source)) if predictor else job.predict(model, load_file(file, str(source)))
     )
@@ -88,15 +92,6 @@ def _of_python_job(file: JobFile, run: Path, source: Path, site: str | None) -> 
     return Predictions(outputs), Task(
         cast(Kind, job.task), {"binary": 2, "regression": 0}.get(job.task, outputs.shape[-1])
     )
-
-
-def _loaded(model: nn.Module, file: JobFile, run: Path, site: str | None) -> nn.Module:
-    try:
-        model.load_state_dict(safetensors.torch.load_file(run / "model.safetensors") | _personal(file, run, site))
-    except (RuntimeError, safetensors.SafetensorError) as error:
-        reason = " ".join(str(error).split())
-        raise InputError(f"{run}/model.safetensors is damaged, or is not of the job's model: {reason}") from None
-    return model.eval()
 
 
 def _personal(file: JobFile, run: Path, site: str | None) -> dict[str, Tensor]:

@@ -13,6 +13,7 @@ from hansa.data.tables import Table
 from hansa.errors import InputError
 from hansa.launch.job_file import JobFile
 from hansa.launch.outcome import Reporter
+from hansa.launch.trees import trees_of
 from hansa.prepare import Columns, Declared, Preparation, agree, agree_privately
 from hansa.prepare.agreement import agreement
 from hansa.prepare.private.agreement import private_agreement
@@ -21,7 +22,7 @@ from hansa.tabular.private import table_budget
 
 
 def budget_of(file: JobFile) -> Privacy | None:
-    if not file.privacy:
+    if trees_of(file) or not file.privacy:  # trees refuse a budget
         return None
     given: dict[str, Any] = msgspec.structs.asdict(file.privacy)
     given = {key: setting for key, setting in given.items() if setting is not None and key != "declared"}
@@ -67,7 +68,8 @@ def agreement_of(file: JobFile) -> Computation:
 def agreed(file: JobFile, sites: Mapping[str, Table] | Cohort) -> Preparation:
     if budget := budget_of(file):
         return agree_privately(sites, columns_of(file), budget, _declared(file), secure=secure_of(file))
-    return agree(sites, columns_of(file), secure=secure_of(file))
+    preparation = agree(sites, columns_of(file), secure=secure_of(file))
+    return preparation.for_trees() if trees_of(file) else preparation
 
 
 def _declared(file: JobFile) -> Declared:

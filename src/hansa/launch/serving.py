@@ -1,5 +1,6 @@
 """Runs a job file as the coordinator of real sites."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -12,8 +13,10 @@ from hansa.launch.job_file import JobFile
 from hansa.launch.manifests import OUTCOME, PREPARATION, manifest_of
 from hansa.launch.outcome import Outcome, Reporter, scored, telling_absences
 from hansa.launch.protection import agreed, budget_of, tell_of_protection
+from hansa.launch.recording import watching_sites
 from hansa.launch.store import Store
 from hansa.launch.table_sites import inherited
+from hansa.launch.trees import importance_of
 from hansa.learning.folder import RunFolder
 from hansa.learning.spending import run_meter
 from hansa.prepare import Preparation
@@ -33,9 +36,16 @@ def serve(file: JobFile, identity: Path, listen: str, out: Path, reporter: Repor
         )
     store.holds(file)
     out.mkdir(parents=True, exist_ok=True)
-    with exclusive(out / ".serve.lock", f"another coordinator is running in {out}; stop it first"), sites:
+    with (
+        exclusive(out / ".serve.lock", f"another coordinator is running in {out}; stop it first"),
+        store.recording(reporter) as recorded,
+        sites,
+        watching_sites(out, sites.presence),
+    ):
         store.begin_or_go_on(file)
         reporter.notice(f"job {manifest.fingerprint} waits on port {sites.port} for {', '.join(sites.sites)}")
+        reporter = recorded
+        store.keep_flows(manifest.flows, manifest.fingerprint)
         plan = _prepared(file, sites, store, reporter) if file.table else python_plan(file)
         with reporter.progress("training together", plan.rounds) as advance:
             on_round = telling_absences(advance, reporter)
@@ -47,7 +57,7 @@ def serve(file: JobFile, identity: Path, listen: str, out: Path, reporter: Repor
             except NoClientsError as error:
                 reporter.notice(f"the model was not scored, as {error}")
                 outcome = scored(plan.job, run, None)
-            store.keep_outcome(outcome)
+            store.keep_outcome(outcome := replace(outcome, importance=importance_of(run.model, store.preparation())))
         sites.announce(OUTCOME, msgspec.to_builtins(outcome.as_json()))
     return outcome
 

@@ -1,5 +1,6 @@
 """Runs a job file in the simulator."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,16 @@ from hansa.errors import ClientError, InputError
 from hansa.launch.building import Plan, python_plan, trackers_of
 from hansa.launch.job_file import JobFile
 from hansa.launch.loading import load_clients
-from hansa.launch.outcome import Outcome, Reporter, scored, telling_absences
+from hansa.launch.manifests import preparing
+from hansa.launch.outcome import Outcome, Reporter, curves_on, scored, telling_absences
 from hansa.launch.protection import tell_of_protection
 from hansa.launch.store import Store
 from hansa.launch.table_sites import TableSites
+from hansa.launch.trees import importance_of
 from hansa.learning.history import Criterion
+from hansa.runtime.flows import flows_of
 from hansa.runtime.simulator import Simulator
+from hansa.site import require_spreadable
 
 
 @dataclass(frozen=True)
@@ -26,22 +31,29 @@ class _Data:
 
 
 def start(file: JobFile, out: Path, reporter: Reporter) -> Outcome:
-    Store(out).require_new()
-    return _simulate(file, Store(out), reporter, is_new=True)
+    (store := Store(out)).require_new()
+    with store.recording(reporter) as recorded:
+        return _simulate(file, store, recorded, is_new=True)
 
 
 def resume(out: Path, reporter: Reporter) -> Outcome:
-    return _simulate(Store(out).job(), Store(out), reporter, is_new=False)
+    with (store := Store(out)).recording(reporter) as recorded:
+        return _simulate(store.job(), store, recorded, is_new=False)
 
 
 def _simulate(file: JobFile, store: Store, reporter: Reporter, *, is_new: bool) -> Outcome:
     """Whatever can be at fault in the input is found before anything is written."""
+    if file.vertical:
+        from hansa.launch.vertical import simulation as vertical
+
+        return vertical.simulate(file, store, reporter)
     if not file.sites:
         raise InputError("the job has no `sites` to simulate; a run between real sites goes on with `hansa serve`")
     if isinstance(file.sites, dict):
         tell_of_protection(file, len(file.sites), reporter)
     tables = TableSites(file, store, reporter) if file.table else None
     plan = tables.plan if tables else python_plan(file)
+    require_spreadable(plan.job)
     data = _Data(tables.training, tables.held_out, tables.test) if tables else _loaded(file)
     sites = Simulator(data.sites, **msgspec.structs.asdict(file.simulator))
     validate = _scoring(data.validation, sites) if plan.validates else None
@@ -55,6 +67,8 @@ def _simulate(file: JobFile, store: Store, reporter: Reporter, *, is_new: bool) 
 
     if is_new:
         store.begin(file)
+    with suppress(InputError):  # a budget that a simulation fills in has no flows beforehand
+        store.keep_flows(flows_of((preparing(file) if tables else {}) | plan.job.computations))
     if tables:
         store.keep_inputs(tables.digests)
         store.keep_preparation(tables.preparation)
@@ -62,7 +76,9 @@ def _simulate(file: JobFile, store: Store, reporter: Reporter, *, is_new: bool) 
         run = plan.run(sites, validate, out=store.path, on_round=telling_absences(advance, reporter), trackers=trackers)
     outcome = scored(plan.job, run, validate, _scoring(data.test, sites))
     if tables:
-        outcome = replace(outcome, task=tables.preparation.kind, sites=tables.compare(run))
+        drawn = curves_on(plan.job, run.model, validation=tables.held_out.values(), test=tables.test)
+        importance = importance_of(run.model, tables.preparation)
+        outcome = replace(outcome, curves=outcome.curves | drawn, importance=importance, sites=tables.compare(run))
     store.keep_outcome(outcome)
     return outcome
 

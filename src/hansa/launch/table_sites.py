@@ -13,6 +13,7 @@ from hansa.launch.job_file import JobFile, agreed_settings
 from hansa.launch.outcome import Reporter, SiteOutcome
 from hansa.launch.protection import agreed, columns_of
 from hansa.launch.store import Store
+from hansa.launch.trees import trees_of
 from hansa.learning.run import Run
 from hansa.manifest import mismatches
 from hansa.prepare import Preparation
@@ -74,4 +75,6 @@ def inherited(file: JobFile) -> Preparation | None:
     earlier = Store(Path(file.start))
     for key, was, now in mismatches(*(agreed_settings(job).get("table", {}) for job in (earlier.job(), file))):
         raise InputError(f"`table.{key}` is {now}, but was {was} in {file.start}; a warm start needs the same `table`")
+    if bool(trees_of(earlier.job())) != bool(trees_of(file)):
+        raise InputError(f"trees and networks cannot start from each other; use the `model` of {file.start}")
     return earlier.preparation()

@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections.abc import Iterable
 from typing import Annotated, ClassVar, Literal
 
 import msgspec
@@ -113,4 +114,51 @@ class Missing(_Feature, frozen=True):
         out[:, 0] = self.cells(column).is_null().to_numpy()
 
 
-Feature = Scaled | OneHot | Hashed | Cycle | Missing
+class Plain(_Feature, frozen=True):
+    """For trees: the value itself or, with a `period`, the share of that which has passed. NaN if it is missing."""
+
+    kinds = ("number", "date")
+    period: Literal["year", "week", "day"] | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [f"{self.column} (time of {self.period})" if self.period else self.column]
+
+    def fill(self, column: Column, out: Matrix) -> None:
+        values = quantity(column, self.kind)
+        out[:, 0] = values / PERIOD_DAYS[self.period] % 1 if self.period else values
+
+
+class Coded(_Feature, frozen=True):
+    """For trees: a known value's position. A rare, unseen or missing one is NaN."""
+
+    kinds = ("text",)
+    values: tuple[str, ...]
+
+    @property
+    def names(self) -> list[str]:
+        return [self.column]
+
+    def fill(self, column: Column, out: Matrix) -> None:
+        codes = self.cells(column).replace_strict(
+            self.values, range(len(self.values)), default=None, return_dtype=pl.Float32
+        )
+        out[:, 0] = codes.to_numpy()
+
+
+Feature = Scaled | OneHot | Hashed | Cycle | Missing | Plain | Coded
+
+
+def for_trees(parts: Iterable[Feature]) -> tuple[Feature, ...]:
+    """Trees need no scaling, logarithm or flags, and learn for themselves where missing values belong."""
+    found = dict.fromkeys(map(_for_trees, parts))
+    whole = {part.column for part in found if isinstance(part, Plain)}
+    return tuple(part for part in found if not (isinstance(part, Missing) and part.column in whole))
+
+
+def _for_trees(part: Feature) -> Feature:
+    if isinstance(part, OneHot) and part.kind == "text":
+        return Coded(part.column, part.kind, part.values)
+    if isinstance(part, Cycle):
+        return Plain(part.column, part.kind, part.period)
+    return Plain(part.column, part.kind) if isinstance(part, Scaled | OneHot) else part

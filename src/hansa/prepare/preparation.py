@@ -11,7 +11,7 @@ from torch import Tensor
 from hansa.data.tables import Table, quoted
 from hansa.errors import InputError
 from hansa.prepare.columns import Kind
-from hansa.prepare.features import Feature
+from hansa.prepare.features import Coded, Feature, for_trees
 from hansa.prepare.label import Label, list_classes
 from hansa.prepare.moments import quantity
 
@@ -36,6 +36,21 @@ class Features(_Versioned, frozen=True, forbid_unknown_fields=True):
     @property
     def width(self) -> int:
         return len(self.feature_names)
+
+    @property
+    def feature_columns(self) -> list[str]:
+        """The column that each feature is made of."""
+        return [part.column for part in self.parts for _ in part.names]
+
+    @property
+    def categorical(self) -> list[int]:
+        """The positions of the features that hold codes of categories."""
+        is_coded = (isinstance(part, Coded) for part in self.parts for _ in part.names)
+        return [position for position, coded in enumerate(is_coded) if coded]
+
+    def for_trees(self) -> Self:
+        """Gives the same columns as trees take them: numbers as they are, a code a category, and NaN if missing."""
+        return msgspec.structs.replace(self, parts=for_trees(self.parts))
 
     def features(self, table: Table) -> Tensor:
         """Gives float32 [rows, width]. The table needs no label, and its other columns are overlooked."""

@@ -1,0 +1,159 @@
+"""Boosted trees as a job."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hansa.boosting import quantiles
+from hansa.boosting.bins import Bins
+from hansa.boosting.forest import Forest, Tensors, read_forest
+from hansa.boosting.objectives import Objective
+from hansa.boosting.round import Horizontal, received
+from hansa.boosting.scoring import ForestEvaluator, GrowingNetwork
+from hansa.boosting.settings import Trees
+from hansa.core.cohort import Remote, Runtime
+from hansa.core.computation import Computation, define
+from hansa.core.process import MeasuredProcess
+from hansa.core.securing import secured, secured_process
+from hansa.core.types import AtServer, TensorType
+from hansa.data.clients import as_tensors
+from hansa.errors import ClientError, InputError, require_count
+from hansa.job import Job
+from hansa.learning.evaluation import Evaluator
+from hansa.learning.round import DATA
+from hansa.learning.run import Run
+from hansa.learning.sources import Source
+from hansa.local.network import Network
+from hansa.metrics import Task, resolve
+from hansa.wire.limits import MAX_UNSIZED
+
+NOT_PRIVATE = "trees cannot train under a privacy budget (--epsilon); leave that out, or choose the model linear or mlp"
+MOST_BYTES = 2**30  # of one sum in a simulation
+
+_SETTINGS = ("task", "features", "categorical", "trees", "seed", "metrics", "secure")
+_TASKS = {"binary": Task("binary", 2), "regression": Task("regression", 0)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Boosting(Job):
+    """Gradient-boosted trees on rows at many sites. They are the very trees that the pooled rows would give.
+
+    `task` is "binary", "regression" or `hansa.metrics.Task("multi", classes)`. A client's data is a pair of tensors:
+    `features` columns with NaN for what is missing, and labels. The columns listed as `categorical` hold codes. Of the
+    other settings of a `Job`, it takes `seed`, `metrics` and `secure`.
+    """
+
+    features: int
+    categorical: Sequence[int] = ()
+    trees: Trees = field(default_factory=Trees)
+    model: Any = field(default=None, init=False, repr=False)
+    train: Any = field(default=None, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.privacy:
+            raise InputError(NOT_PRIVATE)
+        for setting in fields(self):
+            if setting.name not in _SETTINGS and getattr(self, setting.name) != setting.default:
+                raise InputError(f"`{setting.name}` is a setting for networks; leave it out for trees")
+        require_count("seed", self.seed, least=0)
+        require_count("features", self.features)
+        if not isinstance(task := _TASKS.get(str(self.task), self.task), Task):
+            raise InputError(f'`task` must be "binary", "regression" or Task("multi", classes), not {self.task!r}')
+        if not isinstance(self.trees, Trees):
+            raise InputError(f"`trees` must be a hansa.boosting.Trees, not {self.trees!r}")
+        if not all(column in range(self.features) for column in self.categorical):
+            raise InputError(f"`categorical` lists columns by position, 0 to {self.features - 1}")
+        object.__setattr__(self, "task", task)
+        object.__setattr__(self, "categorical", tuple(sorted(set(map(int, self.categorical)))))
+        _ = self.process, self._evaluator
+
+    @cached_property
+    def _boosting(self) -> Horizontal:
+        assert isinstance(self.task, Task)
+        return Horizontal(Objective(self.task), self.features, tuple(self.categorical), self.trees)
+
+    @cached_property
+    def _network(self) -> Network:
+        return GrowingNetwork(self._boosting)
+
+    @cached_property
+    def process(self) -> MeasuredProcess:
+        return secured_process(MeasuredProcess.traced(self._boosting.round, {"data": DATA}, self.seed), self.secure)
+
+    @cached_property
+    def _evaluator(self) -> Evaluator:
+        chosen = resolve(self.metrics) if self.metrics else None
+        return ForestEvaluator(self._network, self.train, chosen, self.task, seed=self.seed, secure=self.secure)
+
+    @cached_property
+    def _sum_labels(self) -> Computation:
+        return secured(define(self._boosting.sum_labels, {"data": DATA}), self.secure)
+
+    @cached_property
+    def _count_values(self) -> Computation:
+        parameters = {"cells": AtServer(TensorType(torch.int64, (None, 3))), "data": DATA}
+        return secured(define(self._boosting.count_values, parameters), self.secure)
+
+    @property
+    def computations(self) -> dict[str, Computation]:
+        return {"the first guess": self._sum_labels, "finding the bins": self._count_values} | super().computations
+
+    def predict(self, model: nn.Module, data: Any) -> Tensor:
+        tensors = as_tensors(data)
+        return model(tensors[0] if isinstance(tensors, tuple | list) else tensors)
+
+    def _first_state(self, sites: Runtime, start: Source | None, settings: dict[str, Any]) -> dict[str, Any]:
+        sites = sites.everyone() if isinstance(sites, Remote) else sites
+        forest = self._untrained(sites) if start is None else self._tensors_of(start)
+        return self.process.initialize() | {"weights": forest, "edges": self._edges(sites)}
+
+    def _untrained(self, sites: Runtime) -> Tensors:
+        objective, sums = self._boosting.objective, self._sum_labels(sites)
+        origin = objective.origin(received({"sums": sums}, "sums", torch.float64, objective.task.classes or 3))
+        return dict(Forest.of(self._boosting.empty.state_dict(), origin, [0.0] * self.features).state_dict())
+
+    def _edges(self, sites: Runtime) -> Tensor:
+        search = quantiles.Search.begin(self.features, self.trees.bins)
+        for _ in range(quantiles.STEPS):
+            shape = len(cells := search.question), quantiles.PARTS
+            self._require_room(8 * shape[0] * shape[1], sites)
+            total, attendance = self._count_values.run(torch.from_numpy(cells), sites)
+            if attendance.absent:
+                raise ClientError(f"finding the bins needs every site, and {', '.join(attendance.absent)} dropped out")
+            search = search.answered(received(total, "counts", torch.int64, *shape))
+        nodes = self._boosting.objective.width << max(self.trees.depth - 2, 0)
+        self._require_room(8 * 3 * nodes * Bins(search.edges).size, sites)
+        return torch.from_numpy(search.edges)
+
+    def _require_room(self, size: int, sites: Runtime) -> None:
+        most = MAX_UNSIZED - 2**10 if self.secure or isinstance(sites, Remote) else MOST_BYTES
+        if size > most:
+            raise InputError(
+                f"a site would send {size / 2**20:,.0f} MB at once, and {most / 2**20:,.0f} MB is the most; "
+                "lower the trees' `bins` or `depth`, or use fewer features"
+            )
+
+    def _state_like(self) -> dict[str, Any]:
+        return self.process.initialize() | {"weights": {}}
+
+    def _slots_of(self, model: nn.Module | Run, sites: Runtime) -> tuple[dict[str, Any], Network]:
+        return {"weights": self._tensors_of(model), "buffers": {}}, self._network
+
+    def _tensors_of(self, source: Source) -> Tensors:
+        model = source.model if isinstance(source, Run) else source
+        forest = model if isinstance(model, nn.Module) else read_forest(Path(model, "model.safetensors"))
+        empty = self._boosting.empty
+        if not isinstance(forest, Forest) or forest.layout != empty.layout:
+            raise InputError(
+                "this model does not fit the job: it must be a forest of the same task, features and depth"
+            )
+        return {name: tensor.cpu().clone() for name, tensor in forest.state_dict().items()}
+
+    @property
+    def _can_score(self) -> bool:
+        return True
