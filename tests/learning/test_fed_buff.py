@@ -1,6 +1,7 @@
 """Buffered asynchronous training in simulation."""
 
 import copy
+import json
 import math
 from dataclasses import replace
 from functools import partial
@@ -8,6 +9,7 @@ from functools import partial
 import plain
 import pytest
 import torch
+from commands import result_of
 from torch import nn
 
 import hansa
@@ -220,3 +222,17 @@ def test_random_durations_are_log_normal_and_follow_the_seed():
 def test_what_cannot_be_right_is_refused(attempt, reason):
     with pytest.raises(hansa.InputError, match=reason):
         attempt(plain.job())
+
+
+def test_a_job_file_names_the_algorithm_and_the_durations(tmp_path):
+    for name, (x, y) in zip(["north", "south", "west"], plain.clients([40] * 3, features=2, classes=2), strict=True):
+        rows = [f"{a},{b},{label}" for (a, b), label in zip(x.tolist(), y.tolist(), strict=True)]
+        (tmp_path / f"{name}.csv").write_text("\n".join(["a,b,label", *rows]))
+    (path := tmp_path / "job.yaml").write_text(
+        "version: 1\ntable: {label: label}\nsites: [north.csv, south.csv, west.csv]\nrounds: 4\n"
+        "train: {optimizer: {name: sgd, lr: 0.1}}\n"
+        "algorithm: {name: fedbuff, buffer: 2}\nsimulator: {durations: {west: 2.5}}\n"
+    )
+    result_of("run", path, "--out", tmp_path / "run")
+    found = [json.loads(line)["measurements"] for line in (tmp_path / "run" / "rounds.jsonl").read_text().splitlines()]
+    assert [(m["simulated_time"], m["staleness/max"]) for m in found] == [(1, 0), (2, 0), (3, 2), (4, 1)]

@@ -145,10 +145,10 @@ def test_a_site_that_is_lost_with_its_update_is_not_waited_for(federation, monke
     assert run.model["counts"].tolist() == pytest.approx([1 / 3, 1 / 3, 1 / 3, 0])
 
 
-def test_a_site_that_never_comes_does_not_keep_its_place(federation):
-    job = fed_buff(hansa.Job(counters, count, weighted=False), 3, concurrency=1, discount=0)
+def test_a_site_that_never_comes_keeps_no_place_and_with_a_quorum_holds_up_no_round(federation):
+    job = fed_buff(hansa.Job(counters, count, weighted=False), 4, concurrency=1, discount=0)
     federation.join(job, {name: (position, lambda: None) for position, name in enumerate(NAMES[:WEST])})
-    run = job.run(federation.coordinator(), 4)
+    run = job.run(federation.coordinator(quorum=3), 4)
     assert run.model["counts"].tolist() == pytest.approx([4 / 3, 4 / 3, 4 / 3, 0])
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import NormalDist
 from typing import Any, TypeAlias
 
@@ -24,38 +24,43 @@ class Clock:
 
     def __init__(self, durations: Durations | None, clients: int, names: Sequence[str] | None) -> None:
         self.is_set, self._clients, self._names = durations is not None, clients, names
-        self._given = self._reader(RANDOM if durations is None else durations)
-        self._known = range(min(clients, _FINGERPRINTED) if callable(durations) else clients) if self._given else ()
-        self._fingerprint = hashlib.sha256(repr([self.duration(c, 0) for c in self._known]).encode()).hexdigest()[:16]
+        self._given: Callable[[int], Any] | None = None
+        known: Iterable[int] = ()
+        if callable(durations):
+            self._given, known = durations, range(min(clients, _FINGERPRINTED))
+        elif durations is not None and not (isinstance(durations, str) and durations == RANDOM):
+            listed = self._by_position(durations)
+            self._given, known = lambda client: listed.get(client, 1.0), sorted(listed)
+        checked = [(client, self.duration(client, 0)) for client in known]
+        self._fingerprint = hashlib.sha256(repr(checked).encode()).hexdigest()[:16] if self._given else RANDOM
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {"durations": self._fingerprint if self._given else RANDOM} if self.is_set else {}
+        return {"durations": self._fingerprint} if self.is_set else {}
 
     def duration(self, client: int, key: int) -> float:
         if not self._given:
             return math.exp(NormalDist().inv_cdf(uniform(key, client)))
-        require_between(f"durations[{self._name(client)}]", given := self._given(client), 0, ends="()")
+        name = self._names[client] if self._names else client
+        require_between(f"durations[{name}]", given := self._given(client), 0, ends="()")
         return float(given)
 
-    def _name(self, client: int) -> str:
-        return self._names[client] if self._names else str(client)
-
-    def _reader(self, durations: Any) -> Callable[[int], Any] | None:
-        if callable(durations):
-            return durations
+    def _by_position(self, durations: Any) -> dict[int, Any]:
         if isinstance(durations, Mapping):
-            by_name = {str(name): duration for name, duration in durations.items()}
-            if unknown := by_name.keys() - map(self._name, range(self._clients)):
-                raise InputError(f"`durations` names {min(unknown)!r}, which is no client's name")
-            return lambda client: by_name.get(self._name(client), 1.0)
-        if isinstance(durations, str) and durations == RANDOM:
-            return None
+            positions = {name: position for position, name in enumerate(self._names or ())}
+            return {self._position(str(name), positions): duration for name, duration in durations.items()}
         if isinstance(durations, str) or not hasattr(durations, "__len__"):
             raise InputError(f'`durations` must be a list, a dict by name, a function or "random", not {durations!r}')
         if len(durations) != self._clients:
             raise InputError(f"`durations` has {len(durations)} numbers, and there are {self._clients} clients")
-        return list(durations).__getitem__
+        return dict(enumerate(durations))
+
+    def _position(self, name: str, positions: Mapping[str, int]) -> int:
+        if name in positions:
+            return positions[name]
+        if not positions and name.isdecimal() and int(name) < self._clients:
+            return int(name)
+        raise InputError(f"`durations` names {name!r}, which is no client's name")
 
 
 def key_for(seed: int) -> int:

@@ -38,15 +38,18 @@ class RealFilling(Filling):
 
     def _arrivals(self, work: Work, free: Iterator[int]) -> Iterator[int]:
         began = reminded = time.monotonic()
+        ready = 0
         while (now := time.monotonic()) - began < (self._coordinator.deadline or math.inf):
-            # A site that is gone keeps its question, but not its place.
-            if starting := list(islice(free, max(0, self._concurrency - self._coordinator.at_work()))):
+            at_work = self._coordinator.at_work()  # a site that is gone keeps its question, but not its place
+            if starting := list(islice(free, max(0, self._concurrency - at_work))):
                 self._coordinator.assign(work.exchange, work.message, starting, work.held)
                 self._working |= dict.fromkeys(starting, self._version)
-            if not self._working:
+            elif not self._working or (not at_work and ready >= (self._coordinator.quorum or math.inf)):
                 return
             if finished := self._coordinator.take(work.exchange, _LOOK_SECONDS):
-                client, self._finished[client] = finished
+                client, reply = finished
+                self._finished[client] = reply
+                ready += bool(reply.kept) and not self._is_too_stale(self._version - self._working[client])
                 yield client
             elif now - reminded > _REMIND_SECONDS:
                 _log.warning("still waiting for some of %s", ", ".join(map(self.name, sorted(self._working)[:10])))
