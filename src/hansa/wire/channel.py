@@ -4,8 +4,10 @@ A party's `Part` is one `async def` over a channel to each other party. Between 
 top whenever any party has restarted, so it must take up its work from what it has stored.
 """
 
+import asyncio
 import re
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol, TypeAlias, TypeVar, overload
 
 import msgspec
@@ -25,12 +27,15 @@ class Message(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag=_spok
     """Holds plain values and tensors. It travels under its class's name in words, which the manifest lists."""
 
     @classmethod
+    def spoken(cls) -> str:
+        return str(cls.__struct_config__.tag)
+
+    @classmethod
     def flow(
         cls, step: str, sender: str, recipient: str, content: str, most_bytes: int, protection: str = IN_TRANSIT
     ) -> Flow:
         """Gives the manifest's line for any number of these messages, each of at most `most_bytes`."""
-        name = str(cls.__struct_config__.tag)
-        return Flow(step, name, content, most_bytes, recipient=recipient, protection=protection, sender=sender)
+        return Flow(step, cls.spoken(), content, most_bytes, recipient=recipient, protection=protection, sender=sender)
 
 
 class Channel(Protocol):
@@ -40,7 +45,7 @@ class Channel(Protocol):
     sent: int
 
     async def send(self, message: Message) -> None:
-        """Does not wait for the peer to receive, so both ends may send first."""
+        """Waits only if the peer is `limits.WINDOW` bytes behind, so both ends may send first."""
 
     @overload
     async def receive(self, kind: type[M]) -> M: ...
@@ -71,3 +76,15 @@ def from_plain(plain: Any, kind: Any, peer: str) -> Any:
         return msgspec.convert(plain, kind)
     except msgspec.ValidationError:
         raise MessageError(f"{peer} sent a message that does not belong here; use the same version of Hansa") from None
+
+
+def nothing_more(peer: str) -> MessageError:
+    return MessageError(f"a message is awaited from {peer}, which has finished; use the same job and version of Hansa")
+
+
+def run_to_end(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Is `asyncio.run`, also in a notebook, which has a loop of its own."""
+    if asyncio._get_running_loop() is None:
+        return asyncio.run(coroutine)
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, coroutine).result()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hansa.errors import InputError
 from hansa.manifest import Flow, Manifest
+from hansa.wire.channel import Message, to_plain
 from hansa.wire.codec import Parcel
 
 
@@ -20,8 +21,11 @@ class GateError(InputError):
 class Gate:
     """Refuses whatever is not on the manifest, and logs the rest before it leaves: one JSON line a message."""
 
-    def __init__(self, manifest: Manifest, log: Path) -> None:
+    def __init__(self, manifest: Manifest, log: Path | None) -> None:
         self._flows, self._fingerprint, self._log = manifest.flows, manifest.fingerprint, log
+        self._between: dict[tuple[str, str, str], list[Flow]] = {}
+        for flow in self._flows:
+            self._between.setdefault((flow.sender, flow.recipient, flow.name), []).append(flow)
 
     def require_listed(self, flows: Sequence[Flow]) -> None:
         for flow in flows:
@@ -33,13 +37,18 @@ class Gate:
         self.require_listed(flows)
         entries = []
         for flow, value in zip(flows, values, strict=True):
-            if flow.masked:
-                raise self._blocked(flow, "it may leave only under masks")
-            if (size := Parcel(value).size) > flow.most_bytes:
-                raise self._blocked(flow, f"it has {size:,} bytes, and the manifest allows {flow.most_bytes:,}")
-            entries.append({"step": flow.step, "name": flow.name, "bytes": size})
+            entries.append(self._entry(flow, Parcel(value).size))
         parcel = Parcel(list(values))
         self._write(sent=entries, bytes=parcel.size)
+        return parcel
+
+    def release_message(self, sender: str, recipient: str, message: Message) -> Parcel:
+        """A message that is listed for several steps counts under the first that allows its size."""
+        name, parcel = message.spoken(), Parcel(to_plain(message))
+        if not (listed := self._between.get((sender, recipient, name))):
+            raise self._blocked(Flow(f"a message to {recipient}", name, "", 0), "it is not on the manifest")
+        flow = next((flow for flow in listed if parcel.size <= flow.most_bytes), listed[-1])
+        self._write(to=recipient, sent=[self._entry(flow, parcel.size)], bytes=parcel.size)
         return parcel
 
     def release_masked(self, flows: Sequence[Flow], receipt: Any, vector: Tensor) -> Parcel:
@@ -51,11 +60,20 @@ class Gate:
         self._write(masked=[{"step": flow.step, "name": flow.name} for flow in flows], bytes=parcel.size)
         return parcel
 
+    def _entry(self, flow: Flow, size: int) -> dict[str, Any]:
+        if flow.masked:
+            raise self._blocked(flow, "it may leave only under masks")
+        if size > flow.most_bytes:
+            raise self._blocked(flow, f"it has {size:,} bytes, and the manifest allows {flow.most_bytes:,}")
+        return {"step": flow.step, "name": flow.name, "bytes": size}
+
     def _blocked(self, flow: Flow, reason: str) -> GateError:
         self._write(blocked={"step": flow.step, "name": flow.name}, reason=reason)
         return GateError(f"the gate blocked `{flow.name}` in {flow.step}: {reason}")
 
     def _write(self, **entry: Any) -> None:
+        if self._log is None:
+            return
         with self._log.open("ab") as log:
             line = {"version": 1, "time": datetime.now(UTC), "job": self._fingerprint, **entry}
             log.write(msgspec.json.encode(line) + b"\n")

@@ -2,48 +2,61 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from itertools import permutations
 from typing import Any, TypeAlias, TypeVar
 
 import torch
+from torch import Tensor
 
-from hansa.wire.channel import Message, Part, from_plain, to_plain
+from hansa.manifest import Manifest
+from hansa.wire.channel import Message, Part, from_plain, nothing_more, run_to_end, to_plain
 from hansa.wire.codec import Parcel, decode
+from hansa.wire.gate import Gate
 
 T = TypeVar("T")
 Tap: TypeAlias = Callable[[str, str, bytes], object]  # sender, recipient, and the message as it would travel
+_Queues: TypeAlias = Mapping[tuple[str, str], asyncio.Queue[Tensor | None]]  # None follows a party's last message
 
 
+@dataclass
 class _End:
-    def __init__(self, own: str, peer: str, queues: Mapping[tuple[str, str], asyncio.Queue[Any]], tap: Tap | None):
-        self.peer, self.sent = peer, 0
-        self._own, self._out, self._in, self._tap = own, queues[own, peer], queues[peer, own], tap
+    own: str
+    peer: str
+    queues: _Queues
+    gate: Gate | None
+    tap: Tap | None
+    sent: int = 0
 
     async def send(self, message: Message) -> None:
-        encoded = bytearray(bytes(Parcel(to_plain(message))))  # a copy, so that parties share no memory or graph
+        parcel = self.gate.release_message(self.own, self.peer, message) if self.gate else Parcel(to_plain(message))
+        encoded = bytearray().join(parcel.pieces(0, parcel.size, parcel.size))  # a copy: parties share no memory
         self.sent += len(encoded)
-        if self._tap:
-            self._tap(self._own, self.peer, bytes(encoded))
-        self._out.put_nowait(torch.frombuffer(encoded, dtype=torch.uint8))
+        if self.tap:
+            self.tap(self.own, self.peer, bytes(encoded))
+        self.queues[self.own, self.peer].put_nowait(torch.frombuffer(encoded, dtype=torch.uint8))
 
     async def receive(self, kind: Any) -> Any:
-        return from_plain(decode(await self._in.get()), kind, self.peer)
+        if (encoded := await self.queues[self.peer, self.own].get()) is None:
+            raise nothing_more(self.peer)
+        return from_plain(decode(encoded), kind, self.peer)
 
 
-def in_memory(parts: Mapping[str, Part[T]], *, tap: Tap | None = None) -> dict[str, T]:
-    """Gives each party's result. The first error ends them all."""
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return asyncio.run(_together(parts, tap))
-    with ThreadPoolExecutor(1) as thread:  # a notebook has a loop of its own
-        return thread.submit(asyncio.run, _together(parts, tap)).result()
+def in_memory(
+    parts: Mapping[str, Part[T]], *, tap: Tap | None = None, manifest: Manifest | None = None
+) -> dict[str, T]:
+    """Gives each party's result. The first error ends them all. With a manifest, every message passes its gate."""
+    return run_to_end(_together(parts, Gate(manifest, None) if manifest else None, tap))
 
 
-async def _together(parts: Mapping[str, Part[T]], tap: Tap | None) -> dict[str, T]:
-    queues: dict[tuple[str, str], asyncio.Queue[Any]] = {pair: asyncio.Queue() for pair in permutations(parts, 2)}
-    running = [
-        part({peer: _End(own, peer, queues, tap) for peer in parts if peer != own}) for own, part in parts.items()
-    ]
-    return dict(zip(parts, await asyncio.gather(*running), strict=True))
+async def _together(parts: Mapping[str, Part[T]], gate: Gate | None, tap: Tap | None) -> dict[str, T]:
+    queues: _Queues = {pair: asyncio.Queue() for pair in permutations(parts, 2)}
+
+    async def play(own: str) -> T:
+        peers = {peer: _End(own, peer, queues, gate, tap) for peer in parts if peer != own}
+        result = await parts[own](peers)
+        for peer in peers:
+            queues[own, peer].put_nowait(None)
+        return result
+
+    return dict(zip(parts, await asyncio.gather(*map(play, parts)), strict=True))

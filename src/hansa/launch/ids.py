@@ -1,0 +1,118 @@
+"""A table's column of ids, as it is matched with another party's. docs/psi.md states the rules."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from hansa.data.tables import Column, Table, quoted
+from hansa.data.tables.source import Source
+from hansa.data.tables.words import DASHES, MISSING
+from hansa.errors import InputError
+
+_NO_ID = pl.Series([*MISSING, *DASHES]).implode()
+_ROUNDED = r"^[0-9](?:[.,][0-9]+)?[eE]\+[0-9]{2}$"  # as a spreadsheet shows a long number
+_TINY = 0.01  # of the smallest party's ids
+_SAMPLE = 1000
+
+
+@dataclass(frozen=True, eq=False)
+class Ids:
+    """`cells` has an id for each row, or null. `notices` say which rows were set aside."""
+
+    source: Source
+    cells: pl.Series
+    notices: list[str]
+
+    @cached_property
+    def distinct(self) -> list[str]:
+        return self.cells.drop_nulls().unique(maintain_order=True).to_list()
+
+    def positions(self, common: Sequence[str]) -> NDArray[np.int64]:
+        """Gives the position of the first row that has each id."""
+        return _places(pl.Series(common, dtype=pl.String), self.cells)
+
+    def places(self, common: Sequence[str]) -> NDArray[np.int64]:
+        """Gives each row's place in `common`, or -1."""
+        return _places(self.cells, pl.Series(common, dtype=pl.String))
+
+    def describe(self) -> str:
+        """Is for this party's eyes only, since it quotes an id."""
+        sample = self.distinct[:: -(-len(self.distinct) // _SAMPLE)]
+        [(shape, _)] = Counter(map(_shape, sample)).most_common(1)
+        example = next(id for id in sample if _shape(id) == shape)
+        shortest, longest = min(map(len, self.distinct)), max(map(len, self.distinct))
+        length = f"{shortest}" if shortest == longest else f"{shortest} to {longest}"
+        return f"{self.source} has {len(self.distinct):,} ids of {length} characters, such as {quoted(example)}"
+
+
+def ids_of(table: Table, column: str, *, repeats: bool = False) -> Ids:
+    """With `repeats`, an id may stand in several rows."""
+    source, spelled = table.source, table[column].spelled
+    text = _whole_numbers(spelled, source).str.normalize("NFC")
+    stands_for_none = text.is_in(_NO_ID)
+    is_blank = (text == "") | (stands_for_none & text.is_duplicated())  # one NA may be Namibia; several are gaps
+    if is_blank.all():
+        raise InputError(f"{source} has no ids in the column {quoted(table[column].name)}; name another with --id")
+    cells = text.set(is_blank, None)
+    is_repeat = ~is_blank & ~cells.is_first_distinct()
+    if is_repeat.any() and not repeats:
+        raise _repeated(table[column], source, cells, is_repeat)
+    remarks = [
+        (is_blank, "is no id, so the row matches nothing"),
+        (stands_for_none & ~is_blank, "is taken for an id; empty the cell if it stands for none"),
+        (is_repeat, "is in an earlier row too, and counts as one id"),
+        (text.str.contains(_ROUNDED), "looks like a number that a spreadsheet has rounded; export ids as text"),
+    ]
+    notices = [f"{_first(table[column], source, rows)} {words}{_among(rows)}" for rows, words in remarks if rows.any()]
+    return Ids(source, cells, notices)
+
+
+def explain_overlap(count: int, held: Sequence[Ids]) -> str | None:
+    """Says why few ids or none may be common, from the ids that are held here. Gives None if many are."""
+    if count > _TINY * min(len(ids.distinct) for ids in held):
+        return None
+    found = f"only {count:,} of the ids {'is' if count == 1 else 'are'}" if count else "none of the ids is"
+    return (
+        f"{found} held by all parties. {'; '.join(ids.describe() for ids in held)}. Ids match only if they are spelled "
+        "alike, so check that all parties name the same kind of id, and compare leading zeros, letter case and prefixes"
+    )
+
+
+def _whole_numbers(spelled: pl.Series, source: Source) -> pl.Series:
+    """One gap makes pandas store whole numbers as floats. In Parquet, a column of 7.0 and 12.0 is therefore 7 and 12."""
+    if source.separator or source.sheet or not spelled.str.contains(r"^(?:-?[0-9]{1,15}\.0|NaN|)$").all():
+        return spelled
+    return spelled.str.strip_suffix(".0").replace("NaN", "")
+
+
+def _repeated(column: Column, source: Source, cells: pl.Series, is_repeat: pl.Series) -> InputError:
+    earlier = column.rows.filter(cells == cells.filter(is_repeat)[0])[0]
+    return InputError(
+        f"{_first(column, source, is_repeat)} is also the id in {'line' if source.separator else 'row'} {earlier}"
+        f"{_among(is_repeat)}; keep one row for each id, or name another column with --id"
+    )
+
+
+def _first(column: Column, source: Source, rows: pl.Series) -> str:
+    row, text = column.rows.filter(rows)[0], column.spelled.filter(rows)[0]
+    return f"{source.at(row)}, column {quoted(column.name)}: {quoted(text) if text else 'an empty cell'}"
+
+
+def _among(rows: pl.Series) -> str:
+    return f" (the first of {rows.sum():,} such rows)" if rows.sum() > 1 else ""
+
+
+def _places(wanted: pl.Series, among: pl.Series) -> NDArray[np.int64]:
+    firsts = among.to_frame("id").with_row_index("place").unique("id", keep="first")
+    found = wanted.to_frame("id").join(firsts, on="id", how="left", maintain_order="left")
+    return found["place"].cast(pl.Int64).fill_null(-1).to_numpy(writable=True)
+
+
+def _shape(id: str) -> str:
+    return re.sub(r"[^\W\d]+", "a", re.sub(r"\d", "9", id))
