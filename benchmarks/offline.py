@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 SWITCHES = {
@@ -71,16 +72,22 @@ def python(*arguments, **options):
             sys.stderr.write(log.read_text())
 
 
+@contextmanager
 def two_nodes():
     """Starts a Ray cluster of two nodes with a CPU each, and does not connect to it."""
     if not is_inside():
         raise SystemExit("Ray may be started only inside offline.py")
+    import ray
     from ray.cluster_utils import Cluster
 
     cluster = Cluster()
     cluster.add_node(num_cpus=1, object_store_memory=2**29, include_dashboard=False)
     cluster.add_node(num_cpus=1, object_store_memory=2**29)
-    return cluster
+    try:
+        yield cluster
+    finally:
+        ray.shutdown()  # first, as a driver that loses its cluster exits with an error
+        cluster.shutdown()
 
 
 if __name__ == "__main__":

@@ -57,10 +57,9 @@ def test_no_cluster_is_started_unasked(address, monkeypatch, tmp_path):
 
 @pytest.fixture(scope="module")
 def cluster():
-    started = offline["two_nodes"]()
-    os.environ["RAY_ADDRESS"] = started.address
-    yield started
-    ray.shutdown()
+    with offline["two_nodes"]() as started:
+        os.environ["RAY_ADDRESS"] = started.address
+        yield started
 
 
 @pytest.mark.usefixtures("cluster")

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
+import torch
+
 from hansa import metrics
 from hansa.core import operators
 from hansa.core.cohort import Cohort, PerClient
-from hansa.core.columns import Column
+from hansa.core.columns import Column, Listed
 from hansa.core.computation import Computation
 from hansa.core.graph import about
 from hansa.core.operators import COUNTS
@@ -31,6 +33,7 @@ from hansa.local.training import LocalTraining
 from hansa.metrics import MetricSet, Score, Task
 
 _SCORES, _TASK = OpaqueType("scores"), OpaqueType("task", record_form(Task | None))
+_UNREADABLE = "unreadable"
 _SCORING = "the sums behind the loss and the metrics, such as counts by class and score"
 
 
@@ -88,6 +91,11 @@ class Evaluator:
     def _needs_task(self) -> bool:
         return not self.chosen or self.chosen.needs_task
 
+    @property
+    def _may_lack_task(self) -> bool:
+        """Nobody asked for more than the loss."""
+        return not self.chosen and self.task == "auto" and isinstance(self.train, LocalTraining)
+
     def _agree(self, survey: MeasuredProcess, model: Mapping[str, Any], sites: Cohort) -> Task | None:
         """Settles the task from each site's first batch."""
         if not self._needs_task:
@@ -95,14 +103,16 @@ class Evaluator:
         try:
             return self.task if isinstance(self.task, Task) else self._infer(survey, model, sites, self.task)
         except (InputError, ClientError):
-            if self.chosen or self.task != "auto" or not isinstance(self.train, LocalTraining):
+            if not self._may_lack_task:
                 raise
-            return None  # nobody asked for more than the loss
+            return None
 
-    def _infer(self, survey: MeasuredProcess, model: Mapping[str, Any], sites: Cohort, kind: str) -> Task:
+    def _infer(self, survey: MeasuredProcess, model: Mapping[str, Any], sites: Cohort, kind: str) -> Task | None:
         evidence, _ = self._run(survey, None, model, sites)
         if not evidence:
             raise InputError("the sites have no rows to evaluate on")
+        if _UNREADABLE in evidence:
+            return None
         loss = getattr(self.train, "loss", None)
         name = getattr(loss, "__name__", type(loss).__name__).lower().replace("_", "")
         # An untrained model's logits can pass for probabilities, but a loss knows which it takes.
@@ -126,7 +136,10 @@ class Evaluator:
 
     @cached_property
     def _plain_evidence(self) -> MeasuredProcess:
-        return self._define(self._count(metrics.evidence, 1), "counts of the kinds of labels and outputs in one batch")
+        survey = self._count(metrics.evidence, 1)
+        if self._may_lack_task:
+            survey = _OptionalSurvey(survey.network, survey.reading, survey.has_loss, _evidence)
+        return self._define(survey, "counts of the kinds of labels and outputs in one batch")
 
     @cached_property
     def _pooled(self) -> MeasuredProcess:
@@ -191,6 +204,29 @@ class _Scoring(ModelStep):
         if task not in self._counts:
             self._counts[task] = self.count_for(task)
         return self._counts[task]
+
+
+class _UnreadableError(Exception):
+    """Outputs that fit no task, as a language model's."""
+
+
+class _OptionalSurvey(Count):
+    """Gives up on a chunk at its first unreadable outputs. An error would end the workers at every evaluation."""
+
+    def many(self, chunk: Chunk, *columns: Column) -> Column:
+        try:
+            return super().many(chunk, *columns)
+        except ClientError as error:
+            if not isinstance(error.__cause__, _UnreadableError):
+                raise
+            return Listed([{_UNREADABLE: torch.tensor(1)} for _ in chunk.clients])
+
+
+def _evidence(outputs: Any, labels: Any) -> Counts:
+    try:
+        return metrics.evidence(outputs, labels)
+    except InputError:
+        raise _UnreadableError from None
 
 
 def _half(position: int, data: Any) -> Any:

@@ -93,7 +93,7 @@ class Worker:
         settle_in()
         warnings.filterwarnings("ignore", "The given .* is not writable")  # views of the object store
 
-    def answer(self, order: Sequence[Any], in_use: Collection[str], request: bytes) -> Any:
+    def answer(self, order: tuple[Any, Any, Any], in_use: Collection[str], request: bytes) -> Any:
         self._loaded = {key: value for key, value in self._loaded.items() if key in in_use}
         return attempt(partial(self._serve, *order, request))
 

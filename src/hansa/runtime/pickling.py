@@ -52,7 +52,7 @@ class WithoutFrozen(Pickler):
 
 def with_frozen(pickled: bytes, frozen: Mapping[int, nn.Parameter]) -> Any:
     unpickler = pickle.Unpickler(io.BytesIO(pickled))
-    unpickler.persistent_load = frozen.__getitem__  # type: ignore[method-assign, assignment]
+    unpickler.persistent_load = frozen.__getitem__  # type: ignore[method-assign]
     return unpickler.load()
 
 
