@@ -29,7 +29,8 @@ def print_tables(outcome: Outcome, out: Path) -> None:
         "Each site's model alone and the federated one, on the rows that the site held out": _site_table(
             outcome, notes
         ),
-        "The federated model": _pooled_table(outcome, notes),
+        "The label holder's model alone and the joint one, on the common rows held out": _joint_table(outcome, notes),
+        "The joint model" if outcome.vertical else "The federated model": _pooled_table(outcome, notes),
     }
     for title, table in tables.items():
         if table.row_count:
@@ -40,6 +41,8 @@ def print_tables(outcome: Outcome, out: Path) -> None:
         )
     for note in notes:
         console.print(inert(f"* {note}"))
+    for line in _leakage(outcome):
+        console.print(inert(line))
     if outcome.privacy:
         console.print(f"Privacy spent: {outcome.privacy}. That does not cover scores on test files.")
     kept = "" if outcome.model_round == outcome.rounds else f", and kept the best model, of round {outcome.model_round}"
@@ -64,6 +67,28 @@ def _site_table(outcome: Outcome, notes: dict[str, None]) -> Table:
             table.add_row(*head, Text(inert(metric)), *(_cell(score, name, notes) for score in scores))
             head = [Text()] * len(head)
     return table
+
+
+def _joint_table(outcome: Outcome, notes: dict[str, None]) -> Table:
+    if not (outcome.vertical and outcome.validation):
+        return _table()
+    figures, metrics = outcome.vertical, _headlines(outcome)
+    rows = {f"{figures.label_holder} alone": figures.alone, "joint": outcome.validation}
+    if len(figures.partners) > 1:
+        rows |= {f"joint, with {name}'s rows shuffled": partner.without for name, partner in figures.partners.items()}
+    table = _table("model", *metrics)
+    for name, scores in rows.items():
+        table.add_row(Text(inert(name)), *(_cell(scores.get(metric), name, notes) for metric in metrics))
+    return table
+
+
+def _leakage(outcome: Outcome) -> list[str]:
+    partners = outcome.vertical.partners if outcome.vertical else {}
+    return [
+        f"From what it received, {name} could guess the training labels with AUC {partner.leakage:.2f} (chance is 0.5)."
+        for name, partner in partners.items()
+        if partner.leakage is not None
+    ]
 
 
 def _headlines(outcome: Outcome) -> list[str]:

@@ -36,10 +36,12 @@ def train(
     from hansa.launch.job_yaml import anchored, parse_job
 
     settings = job.settings(reading) | {"sites": list(map(str, files)), "test": test, "simulator": {"device": device}}
-    _simulate(anchored(parse_job(settings), Path.cwd()), out or _free_folder(job.label), json)
+    simulate(anchored(parse_job(settings), Path.cwd()), out or free_folder(job.label), json)
 
 
-def run(job: Path, /, *, out: Path | None = None, workers: int | Literal["ray"] | None = None, json: bool = False) -> None:
+def run(
+    job: Path, /, *, out: Path | None = None, workers: int | Literal["ray"] | None = None, json: bool = False
+) -> None:
     """Run a job file in simulation.
 
     Args:
@@ -55,7 +57,7 @@ def run(job: Path, /, *, out: Path | None = None, workers: int | Literal["ray"] 
     file = read_job(job)
     if workers is not None:
         file = replace(file, simulator=replace(file.simulator, workers=workers))
-    _simulate(file, out or _free_folder(job.stem), json)
+    simulate(file, out or free_folder(job.stem), json)
 
 
 def resume(run: Path, /, *, json: bool = False) -> None:
@@ -65,7 +67,7 @@ def resume(run: Path, /, *, json: bool = False) -> None:
         run: The run's folder.
         json: Print the result as one JSON object.
     """
-    _simulate(None, run, json)
+    simulate(None, run, json)
 
 
 def predict(
@@ -94,13 +96,13 @@ def predict(
     say(f"Wrote {rows:,} rows to {out}")
 
 
-def _free_folder(name: str) -> Path:
+def free_folder(name: str) -> Path:
     stem = re.sub(r"\W+", "-", name).strip("-")[:60] or "run"
     folders = (Path("runs", stem if number == 1 else f"{stem}-{number}") for number in itertools.count(1))
     return next(folder for folder in folders if not folder.exists())
 
 
-def _simulate(file: Any, out: Path, json: bool) -> None:
+def simulate(file: Any, out: Path, json: bool) -> None:
     """Without a job file, it resumes."""
     from hansa.launch.simulation import resume, start
     from hansa.launch.store import Store

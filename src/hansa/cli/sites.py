@@ -1,7 +1,7 @@
 """The commands that run a job between real sites."""
 
-from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from hansa.cli.console import Console, inert, say, show_log
 from hansa.cli.finishing import finish
@@ -18,10 +18,14 @@ def init(file: Path = Path("job.yaml"), /, *, job: TableJob, quorum: int | None 
         file: The file to write.
         quorum: Let a round go on with this many sites, when others are down.
     """
+    write_job(file, job.settings() | {"quorum": quorum})
+
+
+def write_job(file: Path, settings: dict[str, Any]) -> None:
     from hansa.files import atomic_write
     from hansa.launch.job_yaml import as_yaml, parse_job
 
-    content = as_yaml(parse_job(job.settings() | {"quorum": quorum}))
+    content = as_yaml(parse_job(settings))
     try:
         with atomic_write(file, overwrite=False) as written:
             written.write(content)
@@ -37,11 +41,15 @@ def explain(job: Path, /, *, json: bool = False) -> None:
         job: The job file.
         json: Print it as one JSON object.
     """
-    from hansa.launch.explanation import explained
+    from hansa.launch import explanation, manifests
     from hansa.launch.job_yaml import read_job
-    from hansa.launch.manifests import manifest_of
 
-    print(manifest_of(read_job(job)).to_json() if json else inert(explained(read_job(job))))
+    if (file := read_job(job)).vertical:
+        from hansa.launch.vertical import explanation as vertical
+
+        print(vertical.manifest_of(file).to_json() if json else inert(vertical.explained(file)))
+    else:
+        print(manifests.manifest_of(file).to_json() if json else inert(explanation.explained(file)))
 
 
 def ledger(file: Path, /, *, delta: float = 1e-5) -> None:
@@ -65,9 +73,11 @@ def serve(
     identity: Path,
     listen: str,
     out: Path,
+    data: Path | None = None,
     quorum: int | None = None,
     deadline: float | None = None,
     json: bool = False,
+    reading: Reading = AS_WRITTEN,
 ) -> None:
     """Coordinate a job. The same command again resumes it.
 
@@ -76,6 +86,7 @@ def serve(
         identity: The hub's folder of keys.
         listen: The address and port, such as 0.0.0.0:7443.
         out: The run's folder.
+        data: In a vertical job, the label holder's file.
         quorum: Let a round go on with this many sites, when others are down. By default it waits for all.
         deadline: The most seconds that a step may wait.
         json: Print the result as one JSON object.
@@ -88,7 +99,15 @@ def serve(
     given = {name: flag for name, flag in {"quorum": quorum, "deadline": deadline}.items() if flag is not None}
     file = replace(read_job(job), **given)
     show_log()
-    finish(lambda: serving.serve(file, identity, listen, out, Console()), out, json, _AGAIN)
+    if file.vertical:
+        from hansa.launch.vertical import sites as vertical
+
+        place, own = vertical.Place(identity, listen, listens=True), data and reading.of(data)
+        finish(lambda: vertical.train(file, place, own, out, Console()), out, json, _AGAIN)
+    elif data:
+        raise InputError("the coordinator of this job holds no data; drop --data")
+    else:
+        finish(lambda: serving.serve(file, identity, listen, out, Console()), out, json, _AGAIN)
 
 
 def join(
@@ -126,7 +145,6 @@ def join(
         cap: Refuse any job without a budget, or that would take the ledger above this epsilon at delta 1e-5.
         json: Print the result as one JSON object.
     """
-    from hansa.launch.job_file import TableFile
     from hansa.launch.job_yaml import read_job
     from hansa.launch.joining import Joining
     from hansa.parallel import lead
@@ -135,13 +153,22 @@ def join(
 
     if not (out or check):
         raise InputError("name a folder for this site's state with --out")
+    file, own = read_job(job), data and reading.of(data)
+    show_log()
+    if file.vertical:
+        from hansa.launch.vertical import sites as vertical
+
+        if cap is not None or validation or device != "cpu":
+            raise InputError("a vertical job has no privacy budget to --cap, and takes no --validation or --device")
+        place = vertical.Place(identity, url, listens=False, patience=patience, approve=approve)
+        if out and not check:
+            return finish(lambda: vertical.train(file, place, own, out, Console()), out, json, _AGAIN)
+        vertical.check(file, place, own, Console())
+        return say("The connection, certificate and data are in order. Jobs are compared when this party joins.")
     spent = Ledger(ledger or identity / "ledger.jsonl", cap=cap)
     site = Site(url, identity, out or Path(), approve=approve, device=device, patience=patience, ledger=spent)
-    own = TableFile(file=str(data), **asdict(reading)) if data else None
-    joining = Joining(site, read_job(job), own, validation, Console())
-    show_log()
+    joining = Joining(site, file, own, validation, Console())
     if check:
         joining.check()
-        say("The connection, certificate, job and data are in order. Columns are compared when all have joined.")
-    else:
-        lead(joining.file.parallel, lambda: finish(joining.join, site.out, json, _AGAIN))
+        return say("The connection, certificate, job and data are in order. Columns are compared when all have joined.")
+    return lead(file.parallel, lambda: finish(joining.join, site.out, json, _AGAIN))

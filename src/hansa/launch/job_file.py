@@ -82,6 +82,7 @@ class VerticalSection(Section, frozen=True, kw_only=True):
     parties: Annotated[list[str], Meta(min_length=2, max_length=64)]  # the first has the label
     ids: dict[str, str] = field(default_factory=dict)  # for a party that calls its id column otherwise
     label_epsilon: Annotated[float, Meta(gt=0, le=100)] | None = None
+    complete_secure: Annotated[int, Meta(ge=0)] = 0  # the first rounds of trees, which use no partner's columns
 
     def __post_init__(self) -> None:
         if len(set(self.parties)) < len(self.parties) or any(not name.strip(".") for name in self.parties):
@@ -158,6 +159,8 @@ class JobFile(Section, frozen=True, kw_only=True):
             raise InputError("a `vertical` job needs a `table` with its `label` and `id`")
         if others := [key for key in self.__struct_fields__ if key not in _VERTICAL and getattr(self, key)]:
             raise InputError(f"a `vertical` job takes no `{others[0]}`; remove it")
+        if self.simulator != SimulatorSection(protocols=self.simulator.protocols):
+            raise InputError("of the `simulator`'s settings, a `vertical` job takes only `protocols`")
 
 
 _VERTICAL = (

@@ -97,7 +97,7 @@ def anchored(job: JobFile, folder: Path) -> JobFile:
     given: tuple[Any, ...] = (job.sites, job.validation, job.test)
     sites, validation, test = ([files] if isinstance(files, str) else files for files in given)
     if isinstance(sites, list):
-        sites = _named([absolute(path) for path in sites])
+        sites = named_sites([absolute(path) for path in sites])
     sites = sites and {name: located(sites[name]) for name in sorted(sites)}
     validation, test = (files and [located(entry) for entry in files] for files in (validation, test))
     if sites and job.secure and job.privacy and not (job.privacy.clients or job.simulator.cohort):
@@ -120,7 +120,7 @@ def is_reference(name: str) -> bool:
     return bool(re.fullmatch(r"[\w.]+:[\w.]+", name))
 
 
-def _named(paths: Sequence[str]) -> dict[str, str]:
+def named_sites(paths: Sequence[str]) -> dict[str, str]:
     """A site's name is its file's stem. Where stems repeat, it is the path from the folder that they share."""
     if repeated := [path for path, count in Counter(paths).items() if count > 1]:
         raise InputError(f"{repeated[0]} is named twice; give each site's file once")

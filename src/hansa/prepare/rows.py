@@ -33,7 +33,7 @@ def _row_hashes(table: Table, columns: Columns) -> NDArray[np.int64]:
     hashes = np.zeros(table.height, np.int64)
     for column in table:
         if column.key not in ignored:
-            hashes += randomness.fold(_cell_hashes(column), _hash(column.key)) * ~column.is_blank.to_numpy()
+            hashes += randomness.fold(_cell_hashes(column), hashed(column.key)) * ~column.is_blank.to_numpy()
     return hashes
 
 
@@ -47,10 +47,12 @@ def _cell_hashes(column: Column) -> NDArray[np.int64]:
     if is_text.any():
         cells = column.categories().filter(is_text)
         words = cells.unique()
-        hashes[is_text.to_numpy()] = cells.replace_strict(words, [*map(_hash, words)], return_dtype=pl.Int64).to_numpy()
+        hashes[is_text.to_numpy()] = cells.replace_strict(
+            words, [*map(hashed, words)], return_dtype=pl.Int64
+        ).to_numpy()
     return hashes
 
 
-def _hash(text: str) -> int:
+def hashed(text: str) -> int:
     """Polars' own hash changes between its versions."""
     return int.from_bytes(blake2b(text.encode(), digest_size=8).digest(), "little", signed=True)

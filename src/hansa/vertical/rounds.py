@@ -64,11 +64,12 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Trained:
-    """`model_round` is the round of the state in which the learner is left."""
+    """`model_round` is the round of the state in which the learner is left, and `mark` names that state for all."""
 
     history: list[Record]
     model_round: int
     stopped_early: bool
+    mark: str
 
 
 class RunMark(Message, frozen=True):
@@ -145,7 +146,8 @@ class _Loop(ABC):
         if keeps_best:
             self.learner.restore(self.progress.best)
         kept = self.progress.best_round if keeps_best else self.progress.round
-        return Trained(self.history, kept, self.progress.round < self.schedule.rounds)
+        is_early = self.progress.round < self.schedule.rounds
+        return Trained(self.history, kept, is_early, f"{self.progress.extra['mark']}/{kept}")
 
     def saved_rounds(self) -> list[int]:
         return self.folder.checkpoints.versions() if self.folder else []

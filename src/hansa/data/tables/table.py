@@ -47,10 +47,10 @@ class Table:
 
     def __getitem__(self, name: str) -> Column:
         if name not in self:
-            raise InputError(f"{self.source} has no column {quoted(name)}; {self._suggestion(name)}")
+            raise InputError(f"{self.source} has no column {quoted(name)}; {self.suggestion(name)}")
         return self._columns[column_key(name)]
 
-    def _suggestion(self, name: str) -> str:
+    def suggestion(self, name: str) -> str:
         if closest := get_close_matches(column_key(name), self._columns, n=1):
             return f"did you mean {quoted(self._columns[closest[0]].name)}?"
         more = f" and {len(self.names) - 20:,} more" if len(self.names) > 20 else ""

@@ -1,0 +1,25 @@
+"""A vertical job in words, for whoever must approve it."""
+
+from collections.abc import Iterator
+
+from hansa.data.tables import quoted
+from hansa.launch.job_file import JobFile
+from hansa.launch.vertical.models import kind_of, manifest_of
+from hansa.launch.vertical.seat import Seat, seats_of
+
+
+def explained(file: JobFile) -> str:
+    return "\n".join([*_summary(seats_of(file)[0]), "", str(manifest_of(file))])
+
+
+def _summary(seat: Seat) -> Iterator[str]:
+    lead, partners = seat.lead, " and ".join(seat.partners)
+    yield f"The job learns to predict {lead}'s {quoted(seat.table.label)}, also from the columns of {partners}."
+    yield f"Rows are matched by {quoted(seat.id)}. Every party learns the ids that all have, and no other id."
+    if len(seat.partners) > 1:
+        yield f"{lead} also learns which of its ids each single partner has."
+    if seat.ignored:
+        yield f"No cell leaves, or is learned from, in: {', '.join(map(quoted, seat.ignored))}."
+    yield "It runs no code from the job's folder. Each party keeps its own columns' names and its share of the model."
+    yield from kind_of(seat).revealed(seat)
+    yield f"Scoring new rows repeats the matching and the evaluation step, and only {lead} gets the scores."

@@ -1,0 +1,78 @@
+"""A party's table, and its rows that all others have too."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hansa import randomness
+from hansa.data.tables import Table, quoted
+from hansa.errors import InputError
+from hansa.launch import tables
+from hansa.launch.ids import Ids, ids_of
+from hansa.launch.job_file import TableFile
+from hansa.launch.outcome import Reporter
+from hansa.launch.vertical.seat import Seat
+from hansa.prepare.rows import hashed
+from hansa.protocols import psi
+from hansa.wire.channel import Peers
+
+
+@dataclass(frozen=True)
+class Holding:
+    seat: Seat
+    table: Table
+    ids: Ids
+
+    @classmethod
+    def to_train(cls, seat: Seat, entry: str | TableFile, reporter: Reporter) -> Self:
+        """A row without a label is left out at once, so that no partner hears of it."""
+        table = tables.read(entry, seat.table)
+        if seat.is_lead:
+            table = _labelled(table, seat, reporter)
+        elif seat.may_copy_label(table):
+            label = seat.table.label
+            reporter.notice(
+                f"{table.source}: {quoted(label)} is left out, as it may be the label; or say --use {label}"
+            )
+        return cls.of(seat, table, reporter)
+
+    @classmethod
+    def of(cls, seat: Seat, table: Table, reporter: Reporter, *, repeats: bool = False) -> Self:
+        ids = ids_of(table, seat.id, repeats=repeats)
+        for notice in ids.notices:
+            reporter.notice(notice)
+        return cls(seat, table, ids)
+
+    async def matched(self, peers: Peers) -> tuple[psi.Overlap, Table]:
+        """Gives the common rows, in the order that every party has them in."""
+        overlap = await psi.intersect(peers, self.seat.lead, self.ids.distinct)
+        await psi.require_aligned(peers, self.seat.lead, overlap.ids)
+        return overlap, self.table.take(self.ids.positions(overlap.ids))
+
+
+def are_held_out(ids: list[str], seat: Seat) -> Tensor:
+    """Decided by the ids alone, so all parties agree with no word."""
+    keys = np.fromiter(map(hashed, ids), np.int64, len(ids))
+    draws = randomness.fold(keys, randomness.derive(seat.seed, "held out"))
+    return torch.from_numpy((draws >> 10) < seat.table.held_out * 2**53)
+
+
+def _labelled(table: Table, seat: Seat, reporter: Reporter) -> Table:
+    label = seat.table.label
+    if label not in table:
+        raise InputError(
+            f"{table.source} has no column {quoted(label)}, and the first party must have the label; "
+            f"{table.suggestion(label)}"
+        )
+    if not (is_filled := table[label].is_filled).any():
+        raise InputError(f"{table.source} has no row with a label in {quoted(label)}")
+    if is_filled.all():
+        return table
+    blank = table.height - int(is_filled.sum())
+    reporter.notice(
+        f"{table.source}: {blank:,} of {table.height:,} rows are left out, as {quoted(label)} is blank or NA"
+    )
+    return table.take(is_filled)

@@ -1,0 +1,81 @@
+"""What the commands need of a kind of vertical model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Protocol, TypeVar
+
+from torch import Tensor
+
+from hansa import metrics
+from hansa.data.tables import Table
+from hansa.launch.vertical.seat import Seat
+from hansa.manifest import Flow
+from hansa.metrics import Score, Task
+from hansa.prepare.preparation import Features, Preparation
+from hansa.tabular.rows import as_pair
+from hansa.vertical.rounds import Learner, Schedule
+from hansa.wire.channel import Peers
+
+F = TypeVar("F", bound=Features)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Every party has the same people in the same order. Only the label holder has `labels`."""
+
+    features: Tensor
+    labels: Tensor | None
+
+    def __len__(self) -> int:
+        return len(self.features)
+
+    def __getitem__(self, which: Tensor) -> "Rows":
+        return Rows(self.features[which], None if self.labels is None else self.labels[which])
+
+
+class PartLearner(Learner, Protocol):
+    def part(self) -> dict[str, Tensor]:
+        """Gives this party's share of the model."""
+
+
+class JointModel(Protocol):
+    """With no `partners`, it is the label holder's model alone."""
+
+    without_protocols: ClassVar[str | None]  # what a simulation does in place of encrypting
+    features: Features
+    task: Task
+
+    def __init__(self, seat: Seat, partners: Sequence[str], features: Features, task: Task, encrypts: bool) -> None: ...
+
+    @staticmethod
+    def flows(seat: Seat, *, training: bool) -> list[Flow]:
+        """Those of prediction are among those of training."""
+
+    @staticmethod
+    def revealed(seat: Seat) -> list[str]:
+        """Says in words what the parties can learn from its flows."""
+
+    @staticmethod
+    def adapted(features: F) -> F:
+        """Gives the form in which this model takes the columns."""
+
+    def schedule(self, training: Rows, held_out: Rows) -> Schedule: ...
+
+    def learner(self, training: Rows, held_out: Rows) -> PartLearner: ...
+
+    async def predict(self, peers: Peers, part: dict[str, Tensor], features: Tensor) -> Tensor | None:
+        """Gives the label holder the raw outputs, and the others nothing."""
+
+    def importance(self, part: dict[str, Tensor]) -> dict[str, float]: ...
+
+
+def rows_of(model: JointModel, table: Table) -> Rows:
+    features = model.features
+    return (
+        Rows(*as_pair(table, features)) if isinstance(features, Preparation) else Rows(features.features(table), None)
+    )
+
+
+def scores_of(outputs: Tensor, labels: Tensor, task: Task, names: Sequence[str] | None) -> dict[str, Score]:
+    chosen = metrics.resolve(names or metrics.default_metrics(task))
+    return chosen.finish(chosen.count(outputs, labels, task), task)

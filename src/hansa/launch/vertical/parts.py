@@ -1,0 +1,49 @@
+"""A party's stored share of a vertical model."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import safetensors.torch
+from torch import Tensor
+
+from hansa.errors import InputError
+from hansa.files import atomic_write
+from hansa.launch.vertical.seat import Seat
+from hansa.prepare import Preparation
+from hansa.prepare.preparation import Features
+
+_NAME = "model.safetensors"
+
+
+@dataclass(frozen=True)
+class StoredPart:
+    """Shares fit together only if they have one `mark`."""
+
+    party: str
+    mark: str
+    tensors: dict[str, Tensor]
+
+    def write(self, folder: Path) -> None:
+        tensors = {name: tensor.clone().contiguous() for name, tensor in self.tensors.items()}
+        with atomic_write(folder / _NAME, overwrite=True) as file:
+            file.write(safetensors.torch.save(tensors, {"format": "pt", "party": self.party, "mark": self.mark}))
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        if not (folder / _NAME).is_file():
+            raise InputError(f"{folder} has no model yet; finish its training first")
+        try:
+            with safetensors.safe_open(folder / _NAME, "pt") as file:
+                notes = file.metadata()
+                return cls(notes["party"], notes["mark"], {name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
+        except (safetensors.SafetensorError, KeyError, TypeError):
+            raise InputError(f"{folder / _NAME} is damaged, or is not of a vertical run; restore it") from None
+
+
+def stored_features(seat: Seat, folder: Path) -> Features:
+    path = folder / "preparation.json"
+    try:
+        return (Preparation if seat.is_lead else Features).from_json(path.read_bytes())
+    except (InputError, FileNotFoundError) as error:
+        raise InputError(f"cannot use {path}: {error}") from None

@@ -1,0 +1,112 @@
+"""Runs one party of a vertical job at its own site. The label holder listens, and the others dial out."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from hansa.errors import InputError
+from hansa.launch import tables
+from hansa.launch.job_file import JobFile, TableFile
+from hansa.launch.outcome import Outcome, Reporter
+from hansa.launch.store import Store
+from hansa.launch.vertical.holding import Holding
+from hansa.launch.vertical.models import manifest_of
+from hansa.launch.vertical.prediction import Prediction
+from hansa.launch.vertical.seat import Seat, seats_of
+from hansa.launch.vertical.training import Training
+from hansa.manifest import Manifest
+from hansa.wire.channel import Part, Peers
+from hansa.wire.identity import Identity
+from hansa.wire.parties import attend, host, parties_at
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a party meets the others: at the `address` on which it `listens`, or at the label holder's URL."""
+
+    keys: Path
+    address: str
+    listens: bool
+    patience: float | None = None
+    approve: str | None = None
+
+    @cached_property
+    def identity(self) -> Identity:
+        return Identity.load(self.keys)
+
+    def seat(self, file: JobFile) -> Seat:
+        lead, *partners = seats_of(file)
+        if self.listens:
+            return lead
+        if self.identity.name not in (names := [seat.name for seat in partners]):
+            raise InputError(f"this identity is {self.identity.name}'s, and the job's partners are {', '.join(names)}")
+        return Seat(file, self.identity.name)
+
+    def meet(self, part: Part[T], manifest: Manifest, folder: Path, reporter: Reporter, stored: T | None = None) -> T:
+        log, lead, job = folder / "sent.jsonl", manifest.parties[0], manifest.fingerprint
+        if not self.listens:
+            reporter.notice(f"{self.identity.name} joins {lead}'s job {job} at {self.address}")
+            return attend(part, self.address, self.identity, manifest, log, patience=self.patience, stored=stored)
+
+        def on_listen(port: int) -> None:
+            reporter.notice(f"job {job} waits on port {port} for {', '.join(manifest.parties[1:])}")
+
+        return host(part, self.identity, self.address, manifest, log, stored=stored, on_listen=on_listen)
+
+
+def check(file: JobFile, place: Place, data: TableFile | None, reporter: Reporter) -> None:
+    """Tries the data, the connection and the certificate. Nothing is sent."""
+    seat, manifest = place.seat(file), _approved(file, place)
+    Holding.to_train(seat, _given(data), reporter)
+    if (theirs := parties_at(place.address, place.identity, patience=0)) != list(manifest.parties):
+        raise InputError(f"the job at {place.address} is between {', '.join(theirs)}; use the same job file")
+
+
+def train(file: JobFile, place: Place, data: TableFile | None, out: Path, reporter: Reporter) -> Outcome:
+    seat, manifest = place.seat(replace(file, sites=None, test=None)), _approved(file, place)
+    with (store := Store(out)).recording(reporter, None if seat.is_lead else seat.name) as reporter:
+        holding = Holding.to_train(seat, _given(data), reporter)
+        digest = tables.digest(_given(data), file.table)
+        if store.holds(file):
+            store.require_same_inputs({seat.name: digest})
+        part = Training(holding, digest, store, manifest, reporter, encrypts=True)
+        return place.meet(part, manifest, out, reporter, store.outcome())
+
+
+def predict(
+    folder: Path, place: Place, entry: TableFile, out: Path | None, overwrite: bool, reporter: Reporter
+) -> int | None:
+    """The label holder writes `out`, and returns the number of its rows."""
+    if not (file := Store(folder).job()).vertical:
+        raise InputError(f"{folder} is not a vertical run; use `hansa predict`")
+    prediction = Prediction.of(folder, entry, reporter)
+    if (own := prediction.part.party) != (name := place.seat(file).name):
+        raise InputError(f"{folder} holds {own}'s share of the model, and this command is for {name}")
+
+    async def part(peers: Peers) -> int | None:
+        nonlocal overwrite
+        if (scored := await prediction(peers)) is None or out is None:
+            return None
+        prediction.write(scored, out, overwrite, [prediction.holding.ids])
+        overwrite = True  # it is called again if a partner restarts before it has heard the end
+        return len(scored.matched)
+
+    return place.meet(part, manifest_of(file, training=False), folder, reporter)
+
+
+def _approved(file: JobFile, place: Place) -> Manifest:
+    manifest = manifest_of(file)
+    if place.approve:
+        manifest.require_fingerprint(place.approve)
+    return manifest
+
+
+def _given(data: TableFile | None) -> TableFile:
+    if not data:
+        raise InputError("name this party's table with --data")
+    return data

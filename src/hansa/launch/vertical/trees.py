@@ -1,0 +1,83 @@
+"""What `model: trees` means in a vertical job."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import partial
+from importlib import import_module
+from typing import ClassVar
+
+from torch import Tensor
+
+from hansa.boosting import Trees, vertical
+from hansa.boosting.settings import BLIND_ROUNDS, PATIENCE, ROUNDS
+from hansa.boosting.vertical.job import TREES
+from hansa.errors import InputError
+from hansa.launch.parts import Parts
+from hansa.launch.trees import by_column
+from hansa.launch.vertical.joint import F, PartLearner, Rows
+from hansa.launch.vertical.seat import Seat
+from hansa.manifest import Flow
+from hansa.metrics import Task
+from hansa.prepare.preparation import Features
+from hansa.stop import Patience
+from hansa.vertical.rounds import Schedule
+from hansa.wire.channel import Peers
+
+
+class JointTrees:
+    without_protocols: ClassVar[str | None] = (
+        "in one process the trees use plain integers in place of Paillier encryption, which gives the same trees; "
+        "--protocols encrypts, and real sites always do"
+    )
+
+    def __init__(self, seat: Seat, partners: Sequence[str], features: Features, task: Task, encrypts: bool) -> None:
+        self.seat, self.partners, self.features, self.task, self.encrypts = seat, partners, features, task, encrypts
+        if encrypts:
+            import_module("hansa.crypto.paillier")  # its extra may be missing
+
+    @staticmethod
+    def flows(seat: Seat, *, training: bool) -> list[Flow]:
+        _job(seat, Task("binary", 2))
+        scoring = vertical.prediction_flows(seat.lead, seat.partners)
+        return [*vertical.training_flows(seat.lead, seat.partners), *scoring] if training else scoring
+
+    @staticmethod
+    def revealed(seat: Seat) -> list[str]:
+        return [
+            f"Gradients leave {seat.lead} only under Paillier encryption, and thresholds stay with a column's owner.",
+            f"{seat.lead} learns sums of gradients for each of a partner's candidate splits, and how the winners part "
+            "the rows. Partners learn which rows share a node, which tells something of their labels.",
+        ]
+
+    @staticmethod
+    def adapted(features: F) -> F:
+        return features.for_trees()
+
+    def schedule(self, training: Rows, held_out: Rows) -> Schedule:
+        file, validates = self.seat.file, bool(len(held_out))
+        rounds = file.rounds or (ROUNDS if validates else BLIND_ROUNDS)
+        stop = Patience(PATIENCE) if validates and not file.rounds else None
+        return Schedule(rounds, stop, keep="best" if validates else "last", checkpoint_every=file.checkpoint_every)
+
+    def learner(self, training: Rows, held_out: Rows) -> PartLearner:
+        rows = vertical.Rows(training.features, training.labels)
+        validation = vertical.Rows(held_out.features, held_out.labels) if len(held_out) else None
+        seat, categorical = self.seat, self.features.categorical
+        job = _job(seat, self.task)
+        return job.learner(seat.name, seat.lead, self.partners, rows, validation, categorical, self.encrypts)
+
+    async def predict(self, peers: Peers, part: dict[str, Tensor], features: Tensor) -> Tensor | None:
+        return await vertical.predict(peers, self.seat.lead, part, features)
+
+    def importance(self, part: dict[str, Tensor]) -> dict[str, float]:
+        """The label holder knows only each partner's total."""
+        own, theirs = vertical.importance(part)
+        shares = by_column(own, self.features) | {f"all of {name}'s columns": share for name, share in theirs.items()}
+        return dict(sorted(shares.items(), key=lambda item: -item[1]))
+
+
+def _job(seat: Seat, task: Task) -> vertical.SecureBoost:
+    if seat.vertical.label_epsilon:
+        raise InputError("--label-epsilon is for networks; the trees' gradients are encrypted instead")
+    trees = Parts(None).made("model", seat.file.model, {"trees": partial(Trees, **asdict(TREES))})
+    return vertical.SecureBoost(task, trees=trees, complete_secure=seat.vertical.complete_secure)
