@@ -4,7 +4,9 @@ BIN := .venv/bin
 
 demo: .venv/demo
 	$(BIN)/python examples/digits.py build/digits
-	$(BIN)/hansa train build/digits/site-*.csv --label digit --test build/digits/test.csv
+	rm -rf build/digits/run
+	$(BIN)/hansa train build/digits/site-*.csv --label digit --test build/digits/test.csv --out build/digits/run
+	$(BIN)/hansa report build/digits/run
 
 test: .venv/dev
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile

@@ -44,7 +44,7 @@ class Line:
 
 @dataclass(frozen=True)
 class Chart:
-    """An axis whose span is not given covers the lines. By default, x counts rounds."""
+    """An axis whose span is not given covers the lines. By default, x counts rounds. `mark` is an x to point out."""
 
     title: str
     lines: Sequence[Line]
@@ -55,6 +55,7 @@ class Chart:
     x_span: Span | None = None
     y_span: Span | None = None
     from_zero: bool = False
+    mark: float | None = None
 
     @property
     def svg(self) -> Markup:
@@ -62,7 +63,11 @@ class Chart:
         points = [[(x, min(max(y, -_LARGEST), _LARGEST)) for x, y in thinned(line.x, line.y)] for line in self.lines]
         chart = leather.Chart()
         chart.add_x_scale(*self.x_span or (0, max(4, *(own[-1][0] for own in points))))
-        chart.add_y_scale(*self.y_span or span_of([y for own in points for _, y in own] + [0] * self.from_zero))
+        y_span = self.y_span or span_of([y for own in points for _, y in own] + [0] * self.from_zero)
+        chart.set_y_scale(y_scale := leather.Linear(*y_span))
+        if self.mark is not None:
+            ends = [(self.mark, y_scale.ticks()[end]) for end in (0, -1)]
+            chart.add_series(leather.Series(ends), _Stroke(Line("", [], [], GREY)))
         chart.add_x_axis(name=self.x_name, tick_formatter=_ticks(whole=not self.x_span))
         chart.add_y_axis(name=self.y_name, tick_formatter=_ticks(whole=False))
         for line, own in zip(self.lines, points, strict=True):
@@ -162,6 +167,8 @@ def _in_text_colour(group: ElementTree.Element) -> ElementTree.Element:
     for text in group.iter("text"):
         kept = {name: value for name, value in text.items() if value and name != "font-family"}
         text.attrib = kept | {"fill": "currentColor", "opacity": "0.72", "font-size": "14"}
+    for title in group.iterfind(".//g[@class='axis left']/text"):
+        title.set("dy", "-0.4em")
     for line in group.iter("line"):
         line.attrib |= {"stroke": "currentColor", "opacity": "0.13"}
     return group

@@ -58,11 +58,11 @@ def _unfinished(run: StoredRun) -> Answer:
 
 
 def _uncompared(run: StoredRun) -> Answer:
-    sites = words.counted(run.site_count, "site") if run.site_count else "The sites"
+    sites = words.counted(run.site_count, "site") if run.site_count else "the sites"
     if run.is_vertical and run.party and not run.scores:
         sentence = f"{run.party} helped to train the joint model for {words.counted(run.round, 'round')}."
         return Answer(sentence, "Only the party that holds the label can score the model; see its report.")
-    trained = f"{sites} trained one model{' under a privacy budget' * bool(run.job.privacy)}"
+    trained = words.capital(f"{'under a privacy budget, ' * bool(run.job.privacy)}{sites} trained one model")
     sentence = (
         f"{trained}, whose {_scored(found)}." if (found := headline(run)) else f"{trained}, which was not scored."
     )

@@ -28,12 +28,13 @@ def learning(run: StoredRun) -> list[Chart]:
     for pen, (kind, name) in enumerate(_KINDS.items()):
         for metric, series in run.rounds.series[kind].items():
             lines.setdefault(metric, []).append(Line(name, *series, pen))
-    return [Chart(words.capital(words.metric(metric)), own) for metric, own in lines.items()]
+    kept = run.model_round if run.model_round < run.round else None
+    return [Chart(words.capital(words.metric(metric)), own, mark=kept) for metric, own in lines.items()]
 
 
 def costs(run: StoredRun) -> list[Chart]:
     series = run.rounds.series["round"]
-    titles = {"seconds": "Seconds a round", "bytes": "Bytes that a site sends a round", "clients": "Sites counted"}
+    titles = {"seconds": "Seconds a round", "bytes": "Bytes a site and round", "clients": "Sites counted"}
     titles = {name: title for name, title in titles.items() if name in series and any(series[name].values)}
     return [_single(title, series[name]) for name, title in titles.items()]
 

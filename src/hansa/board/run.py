@@ -65,7 +65,7 @@ class StoredRun:
     @property
     def party(self) -> str | None:
         """Names the site or partner whose folder this is, unless it is the coordinator's."""
-        if self.status and self.status.party:
+        if self.status:
             return self.status.party
         is_site = self._has("sent.jsonl") and not self._has("run.json")
         return next(iter(self._digests), "this site") if is_site else None

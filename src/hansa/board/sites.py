@@ -43,6 +43,8 @@ def _standing(run: StoredRun, name: str, run_state: str) -> Standing:
 def _last_seen(run: StoredRun, name: str) -> str:
     if (presence := run.presences.get(name)) and presence.seen:
         return words.ago(presence.seen)
+    if presence and presence.state == "unseen":
+        return "never"
     if (run.population.cohort or 0) < (run.population.clients or 0) and run.is_simulated:
         return ""  # records do not say who was invited
     last = run.rounds.absent_since.get(name, run.round + 1) - 1
