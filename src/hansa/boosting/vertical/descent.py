@@ -27,7 +27,7 @@ async def descend(
         await RowsAtSplits.send(peers[partner], np.where(pairs, within_trees(positions, depth), -1))
     left = own.go_left(x, positions)
     for partner, pairs in asked.items():
-        left[pairs] = await Directions.receive(peers[partner], np.count_nonzero(pairs))
+        left[pairs] = await Directions.receive(peers[partner], int(pairs.sum()))
     return 2 * positions + ~left
 
 
