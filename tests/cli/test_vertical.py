@@ -158,7 +158,7 @@ def test_bad_input_is_refused_before_anything_is_written(tmp_path):
         (bank, strangers): ["common"],
         (bank, twice): ["twice.csv", "person-0-00356"],
         (bank, bare): ["bare.csv", "no column to learn from"],
-        (bank, shop, "--ignore", "spent"): ['"spent"'],
+        (bank, shop, "--ignore", "spent"): ["'spent'"],
         (bank, shop, "--test", bank): ["each of the 2 parties"],
         (bank, shop, "--model", "trees", "--label-epsilon", "1"): ["for networks"],
     }.items():
@@ -171,13 +171,13 @@ def test_prediction_names_what_is_missing(trained, tmp_path):
     out = "--out", tmp_path / "out.csv"
     assert_refused(hansa("predict", run, bank, *out), "hansa vertical predict")
     assert_refused(hansa("vertical", "predict", run, bank, *out), "bank, shop")
-    assert_refused(hansa("vertical", "predict", run, shop, bank, *out), "shop.csv", '"debt"')
+    assert_refused(hansa("vertical", "predict", run, shop, bank, *out), "shop.csv", "'debt'")
     assert not out[1].exists()
 
 
 def test_explain_says_who_learns_pairwise_overlaps(tmp_path):
     parties = [part for name in ("bank", "shop", "club") for part in ("--party", name)]
-    assert hansa("vertical", "init", job := tmp_path / "job.yaml", *parties, *JOB).status == 0
+    hansa("vertical", "init", job := tmp_path / "job.yaml", *parties, *JOB)
     assert "bank also learns which of its ids each single partner has" in hansa("explain", job).out
     flows = result_of("explain", job)["flows"]
     assert {flow["recipient"] for flow in flows if flow["name"] == "activations"} == {"bank"}

@@ -70,10 +70,9 @@ class JointModel(Protocol):
 
 
 def rows_of(model: JointModel, table: Table) -> Rows:
-    features = model.features
-    return (
-        Rows(*as_pair(table, features)) if isinstance(features, Preparation) else Rows(features.features(table), None)
-    )
+    if isinstance(model.features, Preparation):
+        return Rows(*as_pair(table, model.features))
+    return Rows(model.features.features(table), None)
 
 
 def scores_of(outputs: Tensor, labels: Tensor, task: Task, names: Sequence[str] | None) -> dict[str, Score]:
