@@ -36,7 +36,7 @@ def read_yaml(path: Path, kind: str, parse: Callable[[Any], T], *, typed: bool =
 
 def _typed(root: yaml.Node) -> Any:
     try:
-        return yaml.constructor.SafeConstructor().construct_document(root)  # type: ignore[no-untyped-call]
+        return yaml.constructor.SafeConstructor().construct_document(root)
     except ValueError as error:  # such as a date in a thirteenth month
         raise yaml.YAMLError(error) from None
 

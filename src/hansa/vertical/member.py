@@ -10,11 +10,11 @@ from torch import Tensor
 
 from hansa.errors import InputError, require_count
 from hansa.privacy import noise
-from hansa.randomness import borrowed_globals, derive
+from hansa.randomness import derive
 from hansa.vertical.compression import compress
 from hansa.vertical.gradients import Keyed, Tensors
 from hansa.vertical.messages import Activations, Interfaces, ReturnedGradients, Shape, Shapes, received
-from hansa.vertical.networks import device_of
+from hansa.vertical.networks import device_of, seeded
 from hansa.vertical.party import Batch, Party, Pass
 from hansa.vertical.party_file import names
 from hansa.vertical.routes import Inbox, Routes
@@ -31,6 +31,8 @@ class Member:
     def __init__(self, name: str, parties: Sequence[Party], seed: int = 0) -> None:
         require_count("seed", seed, least=0)
         self.name, self.parties, self.seed = name, list(parties), seed
+        # A network is known by its outputs, so dropout does not depend on who holds it.
+        self._keys = [derive(seed, "dropout", *names(party.config.net(True).outputs)) for party in parties]
         self._routes: dict[bool, Routes] = {}
         self._label_noise: Tensor | None = None
 
@@ -110,6 +112,7 @@ class Member:
                 gradient = returned[line, key].to(done.outputs[line.name].device)
                 sens[key][line.name] = gradient + sens[key][line.name] if line.name in sens[key] else gradient
             gradients = party.differentiate(done, sens)
+            _require_none_lost(routes.into[node], gradients.upstream)
             finished.append((party, done, gradients, dict(sens)))
             for peer, owed in routes.owed[node].items():
                 own = {(line, key): _gradient(gradients.upstream[key], done, line.name) for line, key in owed}
@@ -137,10 +140,8 @@ class Member:
                 await peers[peer].send(Shapes(node[1], 0, {ln.name: Shape.of(made[node][ln.name]) for ln in lines}))
 
     def _keyed(self, node: Node) -> AbstractContextManager[None]:
-        """A network is known by its outputs, so dropout does not depend on who holds it."""
         party = self.parties[node[1]]
-        key = derive(self.seed, "dropout", party.global_step, *names(party.config.model.train_net.outputs))
-        return borrowed_globals(key, device_of(party.network))
+        return seeded(self._keys[node[1]] + party.global_step, device_of(party.network))
 
     def _met(self, training: bool) -> Routes:
         if training not in self._routes:
@@ -175,6 +176,15 @@ def _trial(party: Party, node: Node, inputs: Batch, training: bool, routes: Rout
         if not outputs[line.name].is_floating_point():
             raise InputError(f"{describe(node)} expects a gradient for `{line.name}`, which is not floating point")
     return {name: output.detach() for name, output in outputs.items()}
+
+
+def _require_none_lost(lines: Sequence[Wire], upstream: Keyed) -> None:
+    for line in lines:
+        if lost := [key for key in line.unused if line.name in upstream[key] and upstream[key][line.name].any()]:
+            raise InputError(
+                f"`{lost[0]}` depends on `{line.name}`, but {describe(line.source)} does not use that gradient; "
+                f"give that output a further term with `sens: {lost[0]}`"
+            )
 
 
 def _gradient(gradients: Tensors, done: Pass, name: str) -> Tensor:

@@ -36,6 +36,9 @@ class Shape(Struct, frozen=True, forbid_unknown_fields=True):
             raise MessageError(f"{peer} sent a tensor of an unknown type, or of more than {MOST_BYTES:,} bytes")
         return dtype
 
+    def size(self, peer: str) -> int:
+        return math.prod(self.sizes) * self.kind(peer).itemsize
+
 
 class Interfaces(Message, frozen=True):
     known: Annotated[dict[Name, Annotated[list[Interface], Meta(max_length=MOST_NETWORKS)]], Meta(max_length=256)]
@@ -68,7 +71,7 @@ def received(sent: Any, like: Shape, how: Compression | None, peer: str, *, free
         raise MessageError(f"{peer} sent {shape.dtype}{shape.sizes} where {like.dtype}{like.sizes} was agreed")
     dtype = shape.kind(peer)
     if packed is None:
-        return sent  # type: ignore[no-any-return]
+        return sent
     if how is None or not dtype.is_floating_point or not is_whole(packed, how[1]):
         raise MessageError(f"{peer} sent a tensor that is not compressed as agreed")
     return expand(packed, how[1], dtype)

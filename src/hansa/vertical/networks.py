@@ -71,3 +71,21 @@ def buffers_kept(network: nn.Module) -> Iterator[None]:
         for name, buffer in network.named_buffers():
             if name in before:
                 buffer.data = before[name]
+
+
+@contextmanager
+def seeded(key: int, device: torch.device) -> Iterator[None]:
+    """Borrows only PyTorch's generators, as Python's and NumPy's would cost a twentieth of a small step."""
+    generators = [torch.default_generator, *([] if device.type == "cpu" else [generator_of(device)])]
+    states = [generator.get_state() for generator in generators]
+    for generator in generators:
+        generator.manual_seed(key)
+    try:
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+
+
+def generator_of(device: torch.device) -> torch.Generator:
+    return torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]

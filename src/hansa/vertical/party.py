@@ -16,7 +16,7 @@ from hansa.files import PathLike
 from hansa.vertical import checkpoints
 from hansa.vertical.gradients import Backward, Gradients, Keyed, Tensors, updates_by, updates_of
 from hansa.vertical.mechanisms import randomise_embedding, randomise_labels
-from hansa.vertical.networks import WithLoss, buffers_kept, call, device_of, evaluating, picked
+from hansa.vertical.networks import WithLoss, buffers_kept, call, device_of, evaluating, generator_of, picked
 from hansa.vertical.party_file import Compression, Config, InputTypeError, Net, names, read_party
 
 Batch: TypeAlias = Mapping[str, Any]
@@ -138,7 +138,7 @@ class Party:
             inputs[name] = tensor.detach().to(device)
         if (eps := self._mechanisms.get("label_dp")) is not None and (label := self.config.label()):
             inputs[label] = randomise_labels(inputs[label], eps, label_noise)
-        generator = _generator(device).get_state() if self._callables else None
+        generator = generator_of(device).get_state() if self._callables else None
         with torch.enable_grad():
             given = dict(inputs)
             for name in self._backward.differentiable:
@@ -188,7 +188,7 @@ class Party:
     def _call_again(self, optimizer: Callable[..., object], done: Pass, sens: Keyed) -> None:
         """Such an optimizer runs the network itself. It meets the same dropout, and leaves running statistics alone."""
         assert done.generator is not None
-        generator = _generator(device_of(self._trained))
+        generator = generator_of(device_of(self._trained))
         now = generator.get_state()
         generator.set_state(done.generator)
         with buffers_kept(self._trained), torch.enable_grad():
@@ -245,7 +245,3 @@ def _same(first: Tensor, second: Tensor) -> bool:
     if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
         return False
     return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
-
-
-def _generator(device: torch.device) -> torch.Generator:
-    return torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]

@@ -8,7 +8,7 @@ import torch
 
 from hansa.errors import InputError
 from hansa.vertical.gradients import Tensors
-from hansa.vertical.messages import Activations, ReturnedGradients, Shape, Shapes, received
+from hansa.vertical.messages import MOST_BYTES, Activations, ReturnedGradients, Shape, Shapes, received
 from hansa.vertical.wiring import Node, Wire, Wiring
 from hansa.wire.channel import Peers
 from hansa.wire.codec import MessageError
@@ -38,6 +38,8 @@ class Routes:
     def stand_ins(self, source: Node, shapes: dict[str, Shape]) -> Tensors:
         """Notes the shapes that a network announces, and gives zeros of those shapes."""
         self._require_names(source, shapes)
+        if sum(shape.size(source[0]) for shape in shapes.values()) > MOST_BYTES:
+            raise MessageError(f"{source[0]} would send more than {MOST_BYTES:,} bytes at once")
         self._shapes[source] = shapes
         return {name: torch.zeros(shape.sizes, dtype=shape.kind(source[0])) for name, shape in shapes.items()}
 

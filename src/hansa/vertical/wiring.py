@@ -47,12 +47,16 @@ class Interface(Struct, frozen=True, forbid_unknown_fields=True):
 
 @dataclass(frozen=True)
 class Wire:
-    """One tensor's way from one network to another, and the keys under which its gradient comes back."""
+    """One tensor's way from one network to another, and the keys under which its gradient comes back.
+
+    `unused` are keys that the target also offers. Real files list such inputs, which is harmless if they get zeros.
+    """
 
     name: str
     source: Node
     target: Node
     keys: tuple[str, ...]
+    unused: tuple[str, ...]
     compression: Compression | None
 
     @property
@@ -132,7 +136,8 @@ def _wire(name: str, source: Node, target: Node, nets: Mapping[Node, Interface])
             f"`{name}` goes to {target[0]}, but {describe(source)} has `destination: local` for it, "
             "which would exempt it from embedding DP; write `destination: remote`"
         )
-    return Wire(name, source, target, keys, choices.pop() if choices and crosses else None)
+    unused = tuple(key for key in offered if keys and key not in keys)
+    return Wire(name, source, target, keys, unused, choices.pop() if choices and crosses else None)
 
 
 def _check_gradients(nets: Mapping[Node, Interface], wires: Sequence[Wire]) -> None:
