@@ -50,7 +50,7 @@ class Bins:
 
     def slots(self, x: Matrix) -> NDArray[np.int32]:
         """Takes rows [rows, features], and gives the slot of each value [features, rows]."""
-        slots = np.empty(x.shape[::-1], np.int32)
+        slots = np.empty(x.shape, np.int32).T
         for feature, (column, edges) in enumerate(zip(x.T, self.edges, strict=True)):
             start, stop = self.starts[feature : feature + 2]
             slots[feature] = np.where(

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from hansa.boosting.bins import Bins, left_sums
+from hansa.boosting.bins import Bins, Candidates, left_sums
 from hansa.boosting.forest import Splits
 from hansa.boosting.objectives import Floats
 from hansa.boosting.settings import Trees
@@ -89,6 +89,7 @@ class Growth:
     """A round's trees so far, where one party sees all histograms. `gains` is what each feature has gained."""
 
     bins: Bins
+    candidates: Candidates
     level: Level
     gains: Floats
     splits: tuple[Splits, ...] = ()
@@ -97,13 +98,12 @@ class Growth:
     @classmethod
     def begin(cls, bins: Bins, trees: Trees, roots: Integers) -> Self:
         """Takes the roots' histograms, and splits them."""
-        totals = roots[..., : bins.starts[1]].sum(2)
-        return cls(bins, Level.roots(trees, totals), np.zeros(len(bins.edges))).deepened(roots)
+        candidates, totals = bins.candidates(bins.has_missing(roots[2])), roots[..., : bins.starts[1]].sum(2)
+        return cls(bins, candidates, Level.roots(trees, totals), np.zeros(len(bins.edges))).deepened(roots)
 
     def deepened(self, built: Integers) -> Self:
         """Takes the histograms of `level.wanted`, and splits the level's nodes."""
-        level, sums = self.level, self.level.completed(built, self.above)
-        candidates = self.bins.candidates(self.bins.has_missing(sums[2]))
+        level, candidates, sums = self.level, self.candidates, self.level.completed(built, self.above)
         choice = choose(left_sums(sums, candidates), level.totals, level.trees)
         chosen, is_split = choice.first, choice.is_split
         splits = self.bins.splits(candidates, chosen, level.nodes[is_split], len(level.weights))

@@ -19,9 +19,9 @@ class Trees:
     `least_rows` rows and a hessian of `least_hessian` on each side. A feature has at most `bins` ranges of values.
     """
 
-    depth: int = 5
+    depth: int = 4
     rate: float = 0.1
-    bins: int = 128
+    bins: int = 64
     l1: float = 0.0
     l2: float = 1.0
     least_gain: float = 1e-3
