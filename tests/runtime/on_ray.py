@@ -14,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import cloudpickle
+import commands
 import plain
 import psutil
 import pytest
@@ -95,10 +96,11 @@ class TestWithTheSameWorkers:
         "change",
         [
             hansa.algorithms.scaffold,
+            lambda job: hansa.algorithms.fed_buff(job, buffer=3),
             lambda job: replace(job, personal="2"),
             lambda job: replace(job, secure=True, aggregate=hansa.aggregate.clip(0.1)),
         ],
-        ids=["scaffold", "personal", "secure"],
+        ids=["scaffold", "fed_buff", "personal", "secure"],
     )
     def test_state_at_the_clients_and_other_rounds_work(self, change):
         job, data = change(plain.job()), dict(zip("abcdefg", plain.clients(), strict=True))
@@ -138,6 +140,20 @@ class TestWithTheSameWorkers:
 
         run = plain.job().run(on_ray(OnDemand(not_in=os.getpid()), cohort=20), rounds=2)
         plain.assert_same_model(run.model, plain.job().run(hansa.Simulator(OnDemand(), 20), rounds=2).model)
+
+    def test_a_job_file_runs_with_the_code_beside_it(self, tmp_path):
+        (tmp_path / "beside.py").write_text(
+            "import torch\n"
+            "class Net(torch.nn.Linear):\n"
+            "    def __init__(self): super().__init__(4, 4)\n"
+            "def load(): return [(x, x.argmax(1)) for x in torch.arange(240.0).sin().view(6, 10, 4)]\n"
+        )
+        (job := tmp_path / "job.yaml").write_text(
+            "{model: 'beside:Net', sites: 'beside:load', rounds: 2, train: {loss: cross_entropy, optimizer: SGD}}"
+        )
+        for count in ("ray", "2"):
+            commands.result_of("run", job, "--workers", count, "--out", tmp_path / count)
+        assert len({(tmp_path / count / "model.safetensors").read_bytes() for count in ("ray", "2")}) == 1
 
     def test_a_worker_outlives_code_that_writes_to_its_data(self):
         job = hansa.Job(plain.mlp, lambda model, data: {"mean": data.add_(1).mean()})

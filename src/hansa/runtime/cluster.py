@@ -2,12 +2,14 @@
 
 import os
 import pickle
+import sys
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import ray
 import torch
@@ -31,6 +33,16 @@ _pools: dict[str, Actors] = {}
 _open: list["Cluster"] = []
 
 
+class Order(NamedTuple):
+    """What all the workers get in one exchange. The first three are references into the object store."""
+
+    data: Any
+    job: Any
+    message: Any
+    in_use: set[str]  # what a worker should not forget
+    path: list[str]  # the caller's `sys.path`, which helps on its own machine or a shared file system
+
+
 class Cluster:
     """There is a worker for each of the cluster's CPUs or, if the device is not the CPU, for each of its GPUs."""
 
@@ -52,9 +64,10 @@ class Cluster:
         """The requests have one message, which is stored once for them all."""
         if not ray.is_initialized():
             raise InputError("Ray was shut down in the middle of a run")
-        order = self._stored_data(), self._stored(exchange), ray.put(Pickler().dumps(requests[0].message))
+        data, job, message = self._stored_data(), self._stored(exchange), ray.put(Pickler().dumps(requests[0].message))
         in_use = {stored.hex() for cluster in _open for stored in cluster._in_use}
-        calls = [(order, in_use, Pickler().dumps(replace(request, message=()))) for request in requests]
+        order = Order(data, job, message, in_use, [str(Path(folder).absolute()) for folder in sys.path])
+        calls = [(order, Pickler().dumps(replace(request, message=()))) for request in requests]
         return [pickle.loads(reply) for reply in _pools[self._resource].map(calls)]
 
     @property
@@ -93,19 +106,20 @@ class Worker:
         settle_in()
         warnings.filterwarnings("ignore", "The given .* is not writable")  # views of the object store
 
-    def answer(self, order: tuple[Any, Any, Any], in_use: Collection[str], request: bytes) -> Any:
-        self._loaded = {key: value for key, value in self._loaded.items() if key in in_use}
-        return attempt(partial(self._serve, *order, request))
+    def answer(self, order: Order, request: bytes) -> Any:
+        self._loaded = {key: value for key, value in self._loaded.items() if key in order.in_use}
+        sys.path[:] = dict.fromkeys([*order.path, *sys.path])
+        return attempt(partial(self._serve, order, request))
 
     def _load(self, stored: Any, read: Callable[..., Any]) -> Any:
         if stored.hex() not in self._loaded:
             self._loaded[stored.hex()] = read(*ray.get(stored))
         return self._loaded[stored.hex()]
 
-    def _serve(self, data: Any, job: Any, message: Any, request: bytes) -> bytes:
+    def _serve(self, order: Order, request: bytes) -> bytes:
         with _receiving():
-            population, (exchange, host) = self._load(data, _viewed), self._load(job, _job)
-            whole = replace(pickle.loads(request), message=pickle.loads(ray.get(message)))
+            population, (exchange, host) = self._load(order.data, _viewed), self._load(order.job, _job)
+            whole = replace(pickle.loads(request), message=pickle.loads(ray.get(order.message)))
         host.names = population.names
         return Pickler().dumps(population.serve(exchange, host, whole))
 
