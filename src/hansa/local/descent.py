@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from typing import Protocol
 
 import torch
 from torch import Tensor, optim
@@ -9,7 +10,7 @@ from torch import Tensor, optim
 from hansa.core.blocks import Block
 from hansa.local import optimizers
 from hansa.local.assignment import Assignment, at
-from hansa.local.optimizers import Weights
+from hansa.local.optimizers import OptimizerState, Weights
 from hansa.local.training import LocalTraining
 
 # These treat each entry of a tensor alone, so one of them can step many clients' stacked parameters.
@@ -20,6 +21,16 @@ ELEMENTWISE = (
 _SCALAR_STATE = ("step", "mu_product", "eta", "mu")  # of those optimizers: the same for every client
 
 
+class Terms(Protocol):
+    """What of an `Assignment` is the same for all its clients."""
+
+    @property
+    def factor(self) -> float: ...
+
+    @property
+    def optimizer_state(self) -> OptimizerState | None: ...
+
+
 class Descent:
     """Steps one client's parameters. `sgd_rate` is given when the optimizer is plain SGD, and then none is made."""
 
@@ -27,7 +38,7 @@ class Descent:
         self,
         training: LocalTraining,
         parameters: Mapping[str, Tensor],
-        assignment: Assignment,
+        assignment: Terms,
         correction: Weights,
         sgd_rate: float | None,
     ) -> None:

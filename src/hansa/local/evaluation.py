@@ -2,19 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from hansa.core.columns import Column, Listed
-from hansa.core.steps import Chunk
+from hansa.core.steps import Chunk, Host
 from hansa.local.assignment import at
 from hansa.local.batches import Examples, logits_of, loss_of, predict, size_of
 from hansa.local.loop import loss_on
 from hansa.local.network import Network, Replica
+from hansa.local.ranked import scoring_on, start_from, trainees
 from hansa.local.steps import ModelStep
 from hansa.local.training import LocalTraining
+from hansa.parallel.leading import leader
 from hansa.randomness import borrowed_globals, seed_globals
 
 Counts: TypeAlias = dict[str, Tensor]
@@ -31,7 +34,7 @@ class Count(ModelStep):
     count: Callable[[Any, Any], Counts]
 
     def cost(self, examples: int) -> int:
-        return self.network.size * self.reading.rows_visited(examples)
+        return 0 if leader() else self.network.size * self.reading.rows_visited(examples)
 
     def many(self, chunk: Chunk, *columns: Column) -> Column:
         device = chunk.host.device
@@ -45,13 +48,24 @@ class Count(ModelStep):
                 with chunk.host.acting_for(client):
                     seed_globals(client, device)
                     replica.start_from(shared | at(own, position))
-                    totals.append(self._total(replica.model.eval(), loss, Examples(data, self.reading, device)))
+                    run = self._runner(replica.model.eval(), chunk.host, client)
+                    totals.append(self._total(run, loss, Examples(data, self.reading, device)))
         return Listed(totals)
 
-    def _total(self, model: nn.Module, loss: Callable[[Any, Any], Tensor] | None, examples: Examples) -> Counts:
+    def _runner(self, model: nn.Module, host: Host, client: int) -> Callable[[Any], tuple[Any, Any]]:
+        """Gives a function from a batch to its output and labels."""
+        sees_labels = self.has_loss and self.reading.loss is None
+        if (own := leader()) and own.ranks:
+            start = start_from(model, self.reading, client)
+            return scoring_on(trainees(own, self.network, host), start, sees_labels, host.device)
+        return partial(predict, model, sees_labels=sees_labels)
+
+    def _total(
+        self, run: Callable[[Any], Any], loss: Callable[[Any, Any], Tensor] | None, examples: Examples
+    ) -> Counts:
         total: Counts = {}
         for batch in examples.batches(0):
-            output, labels = predict(model, batch, sees_labels=self.has_loss and loss is None)
+            output, labels = run(batch)
             counts = self.count(logits_of(output), labels)
             if self.has_loss:
                 rows = size_of(batch)

@@ -92,6 +92,7 @@ class Loop(Sequential):
     def __init__(self, network: Network, host: Host, training: LocalTraining) -> None:
         super().__init__(network, host)
         self.training, self.loss = training, loss_on(host.device, training)
+        self.forward: Callable[..., Any] = self.replica.model
         tensors = tensors_of(self.replica.model)
         self.parameters = {name: tensors[name] for name in network.trainable}
         self.sgd_rate = optimizers.sgd_rate(training.optimizer, self.parameters)
@@ -128,7 +129,7 @@ class Loop(Sequential):
 
     def _backward(self, batch: Any) -> Callable[[], Tensor]:
         def backward() -> Tensor:
-            loss = batch_loss(self.replica.model, self.loss, batch)
+            loss = batch_loss(self.forward, self.loss, batch)
             loss.backward()
             return loss.detach()
 

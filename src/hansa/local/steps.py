@@ -16,7 +16,9 @@ from hansa.local import optimizers
 from hansa.local.assignment import Assignment, Engine
 from hansa.local.network import SLOTS, Network
 from hansa.local.optimizers import Weights
+from hansa.local.ranked import engine_on
 from hansa.local.training import LocalTraining
+from hansa.parallel.leading import leader
 
 _ROWS_IN_FACTORS = 128
 
@@ -46,7 +48,7 @@ class Train(ModelStep):
     options: tuple[str, ...] = ()
 
     def cost(self, examples: int) -> int:
-        return 3 * self.network.size * self.training.rows_visited(examples) if self.training else 0
+        return 3 * self.network.size * self.training.rows_visited(examples) if self.training and not leader() else 0
 
     def scratch(self, examples: int) -> int:
         """Weights, gradients and moments, unless a few steps of plain SGD can be kept in factors."""
@@ -69,7 +71,8 @@ class Train(ModelStep):
 
     def many(self, chunk: Chunk, *columns: Column) -> Column:
         if self not in chunk.host.cache:
-            chunk.host.cache[self] = self.make_engine(self.network, chunk.host), self.returns
+            engine = self.make_engine(self.network, chunk.host)
+            chunk.host.cache[self] = engine_on(own, engine) if (own := leader()) else engine, self.returns
         engine, returns = chunk.host.cache[self]
         with torch.enable_grad():
             outcome = engine(self._assignment(chunk, columns[0]))

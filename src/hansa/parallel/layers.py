@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from hansa.errors import InputError
 from hansa.parallel.settings import Parallel
@@ -108,6 +109,15 @@ def require_fit(model: nn.Module, parallel: Parallel, devices: int) -> None:
             named(style)
         elif obstacle := obstacle_to(style, model.get_submodule(name), model, tensor):
             raise InputError(f"`plan` cannot make `{name}` {style}: {obstacle}")
+
+
+def require_elementwise(optimizer: Optimizer, known: tuple[type, ...]) -> None:
+    """Each rank's optimizer sees only slices of the parameters."""
+    if not isinstance(optimizer, known):
+        raise InputError(
+            f"{type(optimizer).__name__} may need whole parameters; use plain data_parallel, or an optimizer that "
+            "treats each entry alone, such as SGD or Adam"
+        )
 
 
 def obstacle_to(style: str, layer: nn.Module, model: nn.Module, devices: int) -> str | None:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
@@ -29,7 +30,8 @@ class Leader:
     def __init__(self, parallel: Parallel, ranks: Ranks | None) -> None:
         self.parallel, self.ranks, self._process = parallel, ranks, os.getpid()
         self.cache: dict[Any, Any] = {}
-        self._made = 0
+        self.failure: BaseException | None = None
+        self._made, self._lock = 0, threading.RLock()
 
     def mirrored(self, make: Callable[..., T], *arguments: Any) -> "Mirrored[T]":
         """Makes an object on every rank."""
@@ -42,13 +44,15 @@ class Leader:
         assert self.ranks
         if os.getpid() != self._process:
             raise InputError("a party's ranks serve one process, so the simulator can have no `workers`")
-        try:
-            self.ranks.share(order)
-            yield
-        except _Broken:
-            raise
-        except BaseException as error:
-            raise _Broken from error
+        with self._lock:
+            if self.failure:
+                raise _Broken
+            try:
+                self.ranks.share(order)
+                yield
+            except BaseException as error:
+                self.failure = self.failure or error
+                raise _Broken from error
 
 
 class Mirrored(Generic[T]):
@@ -81,19 +85,23 @@ def lead(parallel: Parallel | None, work: Callable[[], T], *, share: bool = Fals
         with _led_by(Leader(parallel, None)):
             return work()
     with closing(Ranks(parallel, patient=True)) as ranks:
-        if ranks.rank:
-            return _follow(ranks)
-        try:
-            with _led_by(own := Leader(parallel, ranks)):
-                result = _dismissing_on_failure(work, ranks)
-            with own.ordering(0, _DONE, result if share else None):
-                return result
-        except _Broken as broken:
-            cause = broken.__cause__
-        assert cause
-        if isinstance(cause, HansaError) or not isinstance(cause, Exception):
-            raise cause
-        raise RankError(f"a rank failed or fell silent, so this party stops. Rank 0 saw: {cause}") from cause
+        return _follow(ranks) if ranks.rank else _led(Leader(parallel, ranks), ranks, work, share)
+
+
+def _led(own: Leader, ranks: Ranks, work: Callable[[], T], share: bool) -> T:
+    try:
+        with _led_by(own):
+            result = work()
+        with own.ordering(0, _DONE, result if share else None):
+            return result
+    except BaseException:
+        if (failure := own.failure) is None:
+            with suppress(RuntimeError):  # they may be gone already
+                ranks.share((0, _FAILED, None))
+            raise
+    if isinstance(failure, HansaError) or not isinstance(failure, Exception):
+        raise failure
+    raise RankError(f"a rank failed or fell silent, so this party stops. Rank 0 saw: {failure}") from failure
 
 
 @contextmanager
@@ -103,15 +111,6 @@ def _led_by(own: Leader) -> Iterator[None]:
         yield
     finally:
         _leader.reset(token)
-
-
-def _dismissing_on_failure(work: Callable[[], T], ranks: Ranks) -> T:
-    try:
-        return work()
-    except (Exception, KeyboardInterrupt):
-        with suppress(RuntimeError):  # they may be gone already
-            ranks.share((0, _FAILED, None))
-        raise
 
 
 def _follow(ranks: Ranks) -> Any:

@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hansa import tree
 from hansa.errors import InputError
@@ -76,14 +76,17 @@ class Call:
 
 @dataclass(frozen=True)
 class Output:
-    """One tensor of a whole batch's outputs. A scalar is a loss, and anything else without rows is the same all over."""
+    """One tensor of a whole batch's outputs. A scalar is a loss. All else without rows is the same in each piece."""
 
     value: Tensor
     by_rows: bool
     mean: bool
+    is_weight: bool = False
 
     @classmethod
     def joined(cls, parts: Sequence[Tensor], pieces: Sequence[Piece], mean: bool) -> "Output":
+        if isinstance(parts[0], nn.Parameter):
+            return cls(parts[0].detach(), False, True, is_weight=True)
         real = [(part, piece) for part, piece in zip(parts, pieces, strict=True) if piece.share]
         if all(part.shape[:1] == (piece.rows.stop - piece.rows.start,) for part, piece in real):
             return cls(torch.cat([part for part, _ in real]), True, False)

@@ -44,6 +44,10 @@ def choose(model: nn.Module, parallel: Parallel) -> Choice:
     raise InputError("\n  ".join(["the model does not fit; add devices, or raise `memory_gb`", *lines]))
 
 
+def resolved(model: nn.Module, parallel: Parallel) -> Parallel:
+    return choose(model, parallel).parallel if parallel.mode == "auto_parallel" else parallel
+
+
 def _candidates(model: nn.Module, parallel: Parallel) -> Iterator[tuple[str, dict[str, Any]]]:
     yield "a replica on each", {}
     sharded = {"enable_parallel_optimizer": True}

@@ -117,6 +117,10 @@ class Parallel(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         return self.mode in _AUTO
 
     @property
+    def divides_model(self) -> bool:
+        return bool(self.enable_parallel_optimizer or self.plan or self.split or self.pipeline_stages > 1)
+
+    @property
     def strategy(self) -> str | Factors:
         """What each device loads, whichever of the two settings says it."""
         return "full_batch" if self.full_batch else self.dataset_strategy

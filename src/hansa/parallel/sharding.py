@@ -36,8 +36,8 @@ class Place:
 
     def cut(self, whole: Tensor) -> Tensor:
         """Gives this rank's slice of a tensor that is laid out like this one, or a scalar as it is."""
-        if self.held is None:
-            return whole.new_empty((0,) * max(whole.dim(), 1)) if whole.shape == self.shape else whole
+        if self.held is None and whole.dim():
+            return whole.new_empty((0,) * whole.dim())
         if not (isinstance(self.held, DTensor) and whole.dim()):
             return whole
         return distribute_tensor(whole, self.held.device_mesh, self.held.placements, src_data_rank=None).to_local()

@@ -49,6 +49,13 @@ class Spread:
             ):
                 part.compile(backend=parallel.backend)
 
+    @property
+    def description(self) -> str:
+        sizes = ", ".join(f"{axis} {size}" for axis, size in zip(AXES, self.mesh.shape, strict=True))
+        shards = ", sharded" if self.parallel.enable_parallel_optimizer else ""
+        reason = f" ({'; '.join(self.choice.reason.splitlines())})" if self.choice else ""
+        return f"{self.ranks.size} ranks: {sizes}{shards}{reason}"
+
     def enter(self, *loaded: Any) -> list[Tensor]:
         """Makes the whole batch from what each rank has loaded, which `dataset_strategy` describes."""
         own = [sharding.plain(piece) if isinstance(piece, Tensor) else piece for piece in loaded]
@@ -67,7 +74,10 @@ class Spread:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Gives a whole batch's outputs. Each backward pass through them runs the model again, with the same masks."""
-        call, key = Call(args, kwargs), self.ranks.share(int(torch.randint(2**62, ())))
+        return self.linked(Call(args, kwargs))[0]
+
+    def linked(self, call: Call) -> tuple[Any, list[Output]]:
+        key = self.ranks.share(int(torch.randint(2**62, ())))
         buffers = {name: buffer.clone() for name, buffer in self._working.named_buffers()}
         first, outputs = self._outputs(call, key, lambda found, _: found, backward=False)
 
@@ -76,7 +86,7 @@ class Spread:
                 return self._pulled_back(call, key, outputs, gradients)
 
         values = [output.value.to(call.tensors[0].device) for output in outputs]
-        return _refilled(first, _Linked.apply(pull_back, values, *call.tensors, *self.model.parameters()))
+        return _refilled(first, _Linked.apply(pull_back, values, *call.tensors, *self.model.parameters())), outputs
 
     def outputs(self, call: Call, key: int, finish: Finish = lambda found, _: found) -> Any:
         first, outputs = self._outputs(call, key, finish, backward=False)
@@ -134,7 +144,7 @@ class Spread:
 
         def finish_piece(number: int, found: Any) -> Tensor:
             result = finish(found, own[number])
-            results[number] = tree.map(lambda x: sharding.plain(x) if isinstance(x, Tensor) else x, result)
+            results[number] = tree.map(_reported, result)
             return result * own[number].weight(mean=mean) if backward else torch.zeros(())
 
         self._norms.counts = own[0].share > 0
@@ -203,7 +213,7 @@ class Spread:
         own = self._gradients()
         return [
             *(None if by is None else by.to(tensor.device) for by, tensor in zip(found, call.tensors, strict=True)),
-            *(own[name] if p.numel() else torch.zeros_like(p) for name, p in self.model.named_parameters()),
+            *(torch.zeros_like(p) if self.places[n].held is None else own[n] for n, p in self.model.named_parameters()),
         ]
 
     @contextmanager
@@ -248,6 +258,12 @@ def _summed(own: list[Tensor | None], like: Sequence[Tensor], group: dist.Proces
     for work in [dist.all_reduce(total, group=group, async_op=True) for total in totals if total is not None]:
         work.wait()
     return totals
+
+
+def _reported(leaf: Any) -> Any:
+    if isinstance(leaf, nn.Parameter):
+        return nn.Parameter(sharding.plain(leaf), requires_grad=False)
+    return sharding.plain(leaf) if isinstance(leaf, Tensor) else leaf
 
 
 def _tensors(value: Any) -> list[Tensor]:

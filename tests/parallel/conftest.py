@@ -1,0 +1,67 @@
+"""Groups of ranks on loopback. Each is started once, and runs whatever function a test hands it."""
+
+import multiprocessing
+import sys
+
+import cloudpickle
+import pytest
+from ranks import PRELOADED, serve
+
+SECONDS = 240
+
+
+class Group:
+    def __init__(self, size, folder):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(PRELOADED)
+        self.pipes, self.processes = [], []
+        for rank in range(size):
+            near, far = context.Pipe()
+            self.processes.append(context.Process(target=serve, args=(far, rank, size, folder / "store")))
+            self.processes[-1].start()
+            self.pipes.append(near)
+            far.close()
+
+    def outcomes(self, function, *arguments):
+        """Gives each rank's result or exception, or None for a rank that has died."""
+        cloudpickle.register_pickle_by_value(sys.modules[function.__module__])
+        for pipe in self.pipes:
+            pipe.send_bytes(cloudpickle.dumps((function, arguments)))
+        return [self._outcome(pipe) for pipe in self.pipes]
+
+    def _outcome(self, pipe):
+        assert pipe.poll(SECONDS), "a rank hangs"
+        try:
+            return cloudpickle.loads(pipe.recv_bytes())
+        except EOFError:
+            return None
+
+    def __call__(self, function, *arguments):
+        outcomes = self.outcomes(function, *arguments)
+        for outcome in outcomes:
+            if isinstance(outcome, BaseException):
+                raise outcome
+        return outcomes
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+
+
+@pytest.fixture(scope="session")
+def groups(tmp_path_factory):
+    made = []
+    yield lambda size: made.append(Group(size, tmp_path_factory.mktemp("ranks"))) or made[-1]
+    for group in made:
+        group.close()
+
+
+@pytest.fixture(scope="session")
+def two(groups):
+    return groups(2)
+
+
+@pytest.fixture(scope="session")
+def four(groups):
+    return groups(4)
