@@ -85,7 +85,7 @@ def explain_overlap(count: int, held: Sequence[Ids]) -> str | None:
 
 
 def _whole_numbers(spelled: pl.Series, source: Source) -> pl.Series:
-    """One gap makes pandas store whole numbers as floats. In Parquet, a column of 7.0 and 12.0 is therefore 7 and 12."""
+    """One gap makes pandas store whole numbers as floats. So in Parquet, a column of 7.0 and 12.0 is 7 and 12."""
     if source.separator or source.sheet or not spelled.str.contains(r"^(?:-?[0-9]{1,15}\.0|NaN|)$").all():
         return spelled
     return spelled.str.strip_suffix(".0").replace("NaN", "")

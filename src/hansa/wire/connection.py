@@ -1,16 +1,23 @@
 """A site's HTTPS connection to the hub, which tells an outage from a refusal."""
 
 import base64
+import logging
 import ssl
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
 from http.client import HTTPException, HTTPResponse, HTTPSConnection
+from typing import TypeVar
 from urllib.parse import unquote, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 from hansa.errors import HansaError, InputError
 
+T = TypeVar("T")
+
+_log = logging.getLogger("hansa")
+_PAUSES = 0.02, 1.0  # the first and the longest, in seconds
 _TIMEOUT_SECONDS = 30.0  # without a byte
 _MOST_REASON = 500
 
@@ -60,6 +67,22 @@ class Connection:
             alert = reason.partition("ALERT_")[2].replace("_", " ").lower()
             return InputError(f"{self.url} refused this site's certificate ({alert}); ask for a new one")
         return OutageError(f"cannot reach {self.url}: {error}")
+
+
+def persist(attempt: Callable[[], T], patience: Callable[[], float | None]) -> T:
+    """Tries again through an outage: for ever, or until it has lasted as many seconds as `patience` then gives."""
+    (pause, longest), began = _PAUSES, None
+    while True:
+        try:
+            return attempt()
+        except OutageError as outage:
+            began = began or time.monotonic()
+            if (seconds := patience()) is not None and time.monotonic() - began + pause > seconds:
+                raise
+            time.sleep(pause)
+            if pause < longest <= 2 * pause:
+                _log.warning("%s; trying again until it answers", outage)
+            pause = min(2 * pause, longest)
 
 
 def _require_success(response: HTTPResponse) -> None:

@@ -7,6 +7,8 @@ MAX_RANK = 32
 MAX_NOTICE = 2**16
 
 CHUNK = 16 * 2**20  # the body of one request or response
+PIECE = 2**20  # of one party's stream to another, in a request or response
+WINDOW = 32 * 2**20  # of such a stream, waiting at one party
 
 MAX_HANDSHAKES = 64  # at once, from parties not yet known
 HANDSHAKE_SECONDS = 10.0

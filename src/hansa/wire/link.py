@@ -1,9 +1,7 @@
 """A site's link to the hub: short requests, and transfers that go on where an outage stopped them."""
 
-import logging
 import secrets
 import ssl
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -13,16 +11,14 @@ import torch
 
 from hansa.errors import HansaError
 from hansa.wire.codec import MessageError, Parcel, bytes_of, decode
-from hansa.wire.connection import Connection, OutageError
+from hansa.wire.connection import Connection, persist
 from hansa.wire.limits import CHUNK, MAX_NOTICE
 from hansa.wire.notices import Notice, Ticket
 
 T = TypeVar("T")
 
-_log = logging.getLogger("hansa")
 _PIECE = 2**20
 _READ = 2**16  # a read that is cut loses what it had
-_PAUSES = 0.02, 1.0  # the first and the longest, in seconds
 
 
 class Link:
@@ -86,15 +82,4 @@ class Link:
             raise MessageError("the coordinator's response is malformed; use the same version of Hansa") from None
 
     def _persist(self, attempt: Callable[[], T]) -> T:
-        (pause, longest), began = _PAUSES, None
-        while True:
-            try:
-                return attempt()
-            except OutageError as outage:
-                began = began or time.monotonic()
-                if self._patience is not None and time.monotonic() - began + pause > self._patience:
-                    raise
-                time.sleep(pause)
-                if pause < longest <= 2 * pause:
-                    _log.warning("%s; trying again until it answers", outage)
-                pause = min(2 * pause, longest)
+        return persist(attempt, lambda: self._patience)

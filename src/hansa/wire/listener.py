@@ -3,12 +3,20 @@
 import asyncio
 import socket
 import ssl
+import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeAlias
 from urllib.parse import urlsplit
 
+from aiohttp import web
+
 from hansa.errors import InputError
+from hansa.wire.identity import Identity
 from hansa.wire.limits import HANDSHAKE_SECONDS, MAX_CONNECTIONS, MAX_HANDSHAKES
+
+Handler: TypeAlias = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 _BACKLOG = 1024
 _PAUSE_SECONDS = 0.1
@@ -25,6 +33,35 @@ def bind(address: str) -> socket.socket:
         raise InputError(f"cannot listen on {address}: {error}") from None
     listening.setblocking(False)
     return listening
+
+
+class Server:
+    """Serves from a thread of its own, so that others are heard while the caller computes. `chores` run there too."""
+
+    def __init__(
+        self, identity: Identity, listen: str, handler: Handler, *chores: Callable[[], Coroutine[Any, Any, None]]
+    ) -> None:
+        self._context, self._handler, self._chores = identity.server_context(), handler, chores
+        self._socket = bind(listen)
+        self.port: int = self._socket.getsockname()[1]
+        started: Future[asyncio.Task[Any]] = Future()
+        self._thread = threading.Thread(target=asyncio.run, args=[self._serve(started)], name="hub", daemon=True)
+        self._thread.start()
+        self._serving = started.result()
+        self.loop = self._serving.get_loop()
+
+    def close(self) -> None:
+        self.loop.call_soon_threadsafe(self._serving.cancel)
+        self._thread.join()
+        self._socket.close()
+
+    async def _serve(self, started: Future[Any]) -> None:
+        started.set_result(asyncio.current_task())
+        server = web.Server(self._handler, access_log=None, auto_decompress=False)
+        try:
+            await asyncio.gather(Listener(self._context, server).accept(self._socket), *(do() for do in self._chores))
+        except asyncio.CancelledError:
+            await server.shutdown(timeout=0.1)
 
 
 class Listener:

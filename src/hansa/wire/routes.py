@@ -52,14 +52,7 @@ class Routes:
         raise web.HTTPNotFound
 
     def _mailbox_of(self, request: web.BaseRequest) -> Mailbox:
-        """Asks the roster at every request, so that revoking a site also ends its open connections."""
-        if (tls := request.get_extra_info("ssl_object")) is None:
-            raise web.HTTPRequestTimeout  # the connection has closed
-        try:
-            site = self.admit(tls.getpeercert(binary_form=True))
-        except HansaError as error:
-            raise web.HTTPForbidden(text=str(error)) from None
-        if site not in self.mailboxes.of:
+        if (site := site_of(request, self.admit)) not in self.mailboxes.of:
             raise web.HTTPForbidden(text=f"this run began without the site {site}")
         return self.mailboxes.of[site]
 
@@ -100,6 +93,16 @@ class Routes:
         if answer.is_whole:
             self.mailboxes.progress.set()
         return answer.received
+
+
+def site_of(request: web.BaseRequest, admit: Callable[[bytes], str]) -> str:
+    """Asks the roster at every request, so that revoking a site also ends its open connections."""
+    if (tls := request.get_extra_info("ssl_object")) is None:
+        raise web.HTTPRequestTimeout  # the connection has closed
+    try:
+        return admit(tls.getpeercert(binary_form=True))
+    except HansaError as error:
+        raise web.HTTPForbidden(text=str(error)) from None
 
 
 def _number(request: web.BaseRequest, name: str) -> int:
