@@ -2,17 +2,13 @@
 
 import asyncio
 import math
-import threading
 from collections.abc import Coroutine, Mapping, Sequence
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
 
-from aiohttp import web
-
 from hansa.wire.codec import Parcel
 from hansa.wire.identity import Identity
-from hansa.wire.listener import Listener, bind
+from hansa.wire.listener import Server
 from hansa.wire.mailboxes import Answer, Mailboxes
 from hansa.wire.routes import Routes
 
@@ -25,14 +21,9 @@ class Hub:
     def __init__(
         self, identity: Identity, listen: str, sites: Sequence[str], patience: float, spool: Path | None = None
     ) -> None:
-        self._identity, self._context = identity, identity.server_context()
         self._mailboxes = Mailboxes(sites, patience, spool)
-        self._socket = bind(listen)
-        self.port: int = self._socket.getsockname()[1]
-        started: Future[asyncio.Task[Any]] = Future()
-        self._thread = threading.Thread(target=asyncio.run, args=[self._serve(started)], name="hub", daemon=True)
-        self._thread.start()
-        self._serving = started.result()
+        self._server = Server(identity, listen, Routes(identity.admit, self._mailboxes))
+        self.port = self._server.port
 
     def ask(
         self, questions: Mapping[str, Any], most_bytes: int, quorum: int, deadline: float | None = None
@@ -69,20 +60,10 @@ class Hub:
         try:
             return self._call(self._mailboxes.see_off(stopped, seconds))
         finally:
-            self._serving.get_loop().call_soon_threadsafe(self._serving.cancel)
-            self._thread.join()
-            self._socket.close()
-
-    async def _serve(self, started: Future[Any]) -> None:
-        started.set_result(asyncio.current_task())
-        server = web.Server(Routes(self._identity.admit, self._mailboxes), access_log=None, auto_decompress=False)
-        try:
-            await Listener(self._context, server).accept(self._socket)
-        except asyncio.CancelledError:
-            await server.shutdown(timeout=0.1)
+            self._server.close()
 
     def _call(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        future = asyncio.run_coroutine_threadsafe(coroutine, self._serving.get_loop())
+        future = asyncio.run_coroutine_threadsafe(coroutine, self._server.loop)
         try:
             return future.result()
         finally:
