@@ -22,19 +22,16 @@ class Group:
             self.pipes.append(near)
             far.close()
 
-    def outcomes(self, function, *arguments):
-        """Gives each rank's result or exception, or None for a rank that has died."""
+    def outcomes(self, function, *arguments, only=None):
+        """Gives each rank's result or exception, or `only` one's."""
         cloudpickle.register_pickle_by_value(sys.modules[function.__module__])
         for pipe in self.pipes:
             pipe.send_bytes(cloudpickle.dumps((function, arguments)))
-        return [self._outcome(pipe) for pipe in self.pipes]
+        return [self._outcome(pipe) for pipe in self.pipes] if only is None else self._outcome(self.pipes[only])
 
     def _outcome(self, pipe):
         assert pipe.poll(SECONDS), "a rank hangs"
-        try:
-            return cloudpickle.loads(pipe.recv_bytes())
-        except EOFError:
-            return None
+        return cloudpickle.loads(pipe.recv_bytes())
 
     def __call__(self, function, *arguments):
         outcomes = self.outcomes(function, *arguments)

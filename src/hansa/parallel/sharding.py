@@ -4,6 +4,7 @@ import copy
 import hashlib
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
+from hansa import tree
 from hansa.errors import InputError
 from hansa.parallel import layers
 from hansa.parallel.planner import is_large
@@ -55,6 +57,20 @@ def plain(tensor: Tensor) -> Tensor:
     """Copies to an ordinary tensor on the CPU. What a collective returns is a subclass, and may still be on its way."""
     tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
     return torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
+
+
+def is_weight(output: Any) -> bool:
+    return isinstance(output, nn.Parameter) or getattr(output, "stands_for_weight", False)
+
+
+def undivided(output: Any) -> Any:
+    """A model may put out a DTensor, such as a table that a plan divides."""
+    return _in_place_of(output, output.full_tensor()) if isinstance(output, DTensor) else output
+
+
+def _in_place_of(output: Tensor, copied: Any) -> Tensor:
+    copied.stands_for_weight = is_weight(output)
+    return copied
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -128,8 +144,20 @@ def _shard(model: nn.Module, parallel: Parallel, mesh: DeviceMesh, elsewhere: se
     units = [*layers.units(model, in_pipeline=bool(elsewhere)).values(), *([] if elsewhere else [model])]
     for unit in units:
         if unit is model or not whole.issuperset(unit.parameters()):
+            unit.register_forward_hook(_without_views_of_weights)  # first, so that it runs before FSDP2's
             fully_shard(unit, mesh=mesh["data"], reshard_after_forward=True, ignored_params=whole)
             assert isinstance(unit, FSDPModule)
             # Each replica weighs its own loss, so gradients are summed. Gloo needs both settings for that.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
+
+
+def _without_views_of_weights(unit: nn.Module, _: Any, output: Any) -> Any:
+    """FSDP2 is about to free the gathered weights, and reading a view of them would then crash the process."""
+    doomed = {local(parameter).untyped_storage().data_ptr() for parameter in unit.parameters()}
+
+    def safe(leaf: Any) -> Any:
+        is_view = type(leaf) in (Tensor, nn.Parameter) and leaf.untyped_storage().data_ptr() in doomed
+        return _in_place_of(leaf, leaf.clone()) if is_view else leaf
+
+    return tree.map(safe, output)

@@ -47,7 +47,7 @@ class Spread:
             for part in (
                 dict(layers.blocks(self._working)).values() if parallel.pipeline_stages > 1 else [self._working]
             ):
-                part.compile(backend=parallel.backend)
+                part.forward = torch.compile(part.forward, backend=parallel.backend)
 
     @property
     def description(self) -> str:
@@ -143,7 +143,7 @@ class Spread:
         own, results, mean = pieces[self._replica], {}, self.parallel.gradients_mean
 
         def finish_piece(number: int, found: Any) -> Tensor:
-            result = finish(found, own[number])
+            result = finish(tree.map(sharding.undivided, found), own[number])
             results[number] = tree.map(_reported, result)
             return result * own[number].weight(mean=mean) if backward else torch.zeros(())
 
@@ -261,7 +261,7 @@ def _summed(own: list[Tensor | None], like: Sequence[Tensor], group: dist.Proces
 
 
 def _reported(leaf: Any) -> Any:
-    if isinstance(leaf, nn.Parameter):
+    if sharding.is_weight(leaf):
         return nn.Parameter(sharding.plain(leaf), requires_grad=False)
     return sharding.plain(leaf) if isinstance(leaf, Tensor) else leaf
 

@@ -34,7 +34,7 @@ def picked(net: Net, batch: Mapping[str, Any]) -> dict[str, Tensor]:
     return {name: torch.as_tensor(batch[name]) for name in names(net.inputs)}
 
 
-def call(network: nn.Module, net: Net, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def call(network: Callable[..., Any], net: Net, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     result = network(*inputs.values())
     outputs = result if isinstance(result, tuple | list) else [result]
     if len(outputs) != len(net.outputs):

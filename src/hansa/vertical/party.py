@@ -13,11 +13,13 @@ from torch.optim import Optimizer
 
 from hansa.errors import InputError
 from hansa.files import PathLike
+from hansa.parallel.leading import leader
+from hansa.parallel.settings import Parallel
 from hansa.vertical import checkpoints
 from hansa.vertical.gradients import Backward, Gradients, Keyed, Tensors, updates_by, updates_of
 from hansa.vertical.mechanisms import randomise_embedding, randomise_labels
 from hansa.vertical.networks import WithLoss, buffers_kept, call, device_of, evaluating, generator_of, picked
-from hansa.vertical.party_file import Compression, Config, InputTypeError, Net, names, read_party
+from hansa.vertical.party_file import Compression, Config, InputTypeError, Net, PartyFile, names, read_party
 
 Batch: TypeAlias = Mapping[str, Any]
 
@@ -37,7 +39,15 @@ class Party:
 
     `config` is the file's path or its parsed form. With `loss_fn`, the last input is the label. `optimizers` replace
     the file's: each is from `torch.optim`, or is called with the inputs and `sens=` and finds its own gradients.
+    A `parallel` section in the file spreads the network over several ranks, and so does `hansa.parallel.lead`.
     """
+
+    def __new__(cls, config: Config | None = None, *_: Any, **__: Any) -> "Party":
+        if cls is Party and config is not None and _parallel_of(read_party(config)).mode != "stand_alone":
+            from hansa.vertical.parallel import ParallelParty  # which imports FSDP2
+
+            return super().__new__(ParallelParty)
+        return super().__new__(cls)
 
     def __init__(
         self,
@@ -62,12 +72,13 @@ class Party:
         self._mechanisms, self._folder = self.config.mechanisms(), Path(self.config.ckpt_path)
         self._bits = {True: 0, False: 0}  # the most noised bits released about a row, in training and in evaluation
         self._waiting: tuple[Tensors, Pass] | None = None
+        self._spread(_parallel_of(self.config))
 
     def forward_one_step(
         self, local_data_batch: Batch | None = None, remote_data_batch: Batch | None = None
     ) -> Tensors:
         """Gives all training outputs. A backward step on the same inputs uses this pass, and runs no other."""
-        inputs = picked(self._train_net, _merged(local_data_batch, remote_data_batch))
+        inputs = picked(self._train_net, self._batch(self._train_net, local_data_batch, remote_data_batch))
         self._waiting = {name: tensor.detach().clone() for name, tensor in inputs.items()}, self.run(inputs)
         return dict(self._waiting[1].released)
 
@@ -75,7 +86,7 @@ class Party:
         self, local_data_batch: Batch | None = None, remote_data_batch: Batch | None = None, sens: Keyed | None = None
     ) -> Keyed:
         """Steps the optimizers. Gives the scalers' gradients, which are the previous party's `sens`."""
-        inputs = picked(self._train_net, _merged(local_data_batch, remote_data_batch))
+        inputs = picked(self._train_net, self._batch(self._train_net, local_data_batch, remote_data_batch))
         waiting = self._waiting
         done = waiting[1] if waiting and all(map(_same, inputs.values(), waiting[0].values())) else self.run(inputs)
         gradients = self.differentiate(done, sens or {})
@@ -84,10 +95,11 @@ class Party:
 
     def eval_one_step(self, local_data_batch: Batch | None = None, remote_data_batch: Batch | None = None) -> Tensors:
         """Gives the evaluation outputs, after `metrics.update(*outputs, label)` if there are metrics and a label."""
-        batch, net, device = _merged(local_data_batch, remote_data_batch), self._eval_net, device_of(self.eval_network)
+        net, device = self._eval_net, device_of(self.eval_network)
+        batch = self._batch(net, local_data_batch, remote_data_batch)
         inputs = {name: tensor.to(device) for name, tensor in picked(net, batch).items()}
         with evaluating(self.eval_network):
-            outputs = call(self.eval_network, net, inputs)
+            outputs = self._call(self.eval_network, net, inputs)
         if self.metrics is not None and (net.gt is None or net.gt in batch):
             label = [] if net.gt is None else [torch.as_tensor(batch[net.gt], device=device)]
             self.metrics.update(*outputs.values(), *label)
@@ -130,7 +142,7 @@ class Party:
         net, network = (self._train_net, self._trained) if training else (self._eval_net, self.eval_network)
         inputs = {name: tensor.to(device_of(network), copy=True) for name, tensor in picked(net, batch).items()}
         with buffers_kept(network), torch.no_grad() if training else evaluating(network):
-            return call(network, net, inputs)
+            return self._call(network, net, inputs)
 
     def run(self, batch: Batch, label_noise: Tensor | None = None) -> Pass:
         device, inputs = device_of(self._trained), {}
@@ -144,7 +156,7 @@ class Party:
             for name in self._backward.differentiable:
                 if inputs[name].is_floating_point():
                     given[name] = inputs[name].requires_grad_().clone()  # a first layer may work in place
-            outputs = call(self._trained, self._train_net, given)
+            outputs = self._call(self._trained, self._train_net, given)
         return Pass(inputs, outputs, self._released(self._train_net, given, outputs), generator)
 
     def differentiate(self, done: Pass, sens: Keyed) -> Gradients:
@@ -171,6 +183,20 @@ class Party:
         for optimizer, own in zip(self._stateful(), state["optimizers"], strict=True):
             optimizer.load_state_dict(copy.deepcopy(own))
         self.global_step, (self._bits[True], self._bits[False]) = state["step"], state["bits"]
+
+    # On several ranks, these three differ.
+
+    def _spread(self, parallel: Parallel) -> None:
+        if parallel.mode != "stand_alone":
+            raise InputError("a subclass of Party runs on one device; remove `parallel`, or use Party itself")
+        networks = (self._trained, self.eval_network) if parallel.backend else ()
+        self._compiled = {network: torch.compile(network, backend=parallel.backend) for network in networks}
+
+    def _batch(self, net: Net, local: Batch | None, remote: Batch | None) -> Batch:
+        return {**(local or {}), **(remote or {})}
+
+    def _call(self, network: nn.Module, net: Net, inputs: Tensors) -> Tensors:
+        return call(self._compiled.get(network, network), net, inputs)
 
     def _use(self, optimizers: Any) -> None:
         own = _listed(optimizers)
@@ -232,8 +258,8 @@ class Party:
         return repr([names(self._train_net.inputs), names(self._train_net.outputs), shapes])
 
 
-def _merged(local: Batch | None, remote: Batch | None) -> Batch:
-    return {**(local or {}), **(remote or {})}
+def _parallel_of(file: PartyFile) -> Parallel:
+    return file.parallel or (own.parallel if (own := leader()) else Parallel())
 
 
 def _listed(things: Any) -> list[Any]:

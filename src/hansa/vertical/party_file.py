@@ -12,6 +12,7 @@ from msgspec import Meta, Struct, field
 
 from hansa.errors import InputError
 from hansa.files import PathLike
+from hansa.parallel.settings import Parallel
 from hansa.yaml_files import read_yaml
 
 MOST_EPS = 100.0
@@ -90,6 +91,7 @@ class PartyFile(Struct, frozen=True):
     hyper_parameters: HyperParameters = field(default_factory=HyperParameters)
     ckpt_path: str = "./checkpoints"
     privacy: dict[str, Any] | None = None
+    parallel: Parallel | None = None
 
     def net(self, training: bool) -> Net:
         return self.model.train_net if training else self.model.eval_net
