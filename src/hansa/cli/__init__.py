@@ -10,7 +10,7 @@ from typing import Any
 
 from cyclopts import App, CycloptsError, Group, Parameter
 
-from hansa.cli import keys, pages, simulate, sites, vertical
+from hansa.cli import keys, pages, psi, simulate, sites, vertical
 from hansa.cli.console import say
 from hansa.errors import DefinitionError, HansaError, InputError
 
@@ -23,7 +23,7 @@ app = App(
 )
 _COMMANDS: dict[str, list[Any]] = {
     "On one machine": [simulate.train, simulate.run, simulate.resume, simulate.predict],
-    "Different columns of the same people": [vertical.app],
+    "Different columns of the same people": [psi.app, vertical.app],
     "Between real sites": [sites.init, sites.explain, keys.provision, keys.app, sites.serve, sites.join, sites.ledger],
     "Looking at runs": [pages.report, pages.board],
 }

@@ -49,6 +49,34 @@ class Console:
         with (_bar if sys.stderr.isatty() else _lines)(inert(title), rounds) as advance:
             yield advance
 
+    @contextmanager
+    def working(self, title: str) -> Iterator[Callable[[float], None]]:
+        """Is for work without rounds, which reports the share of it that is done."""
+        with (_share_bar if sys.stderr.isatty() else _share_lines)(inert(title)) as advance:
+            yield advance
+
+
+@contextmanager
+def _share_bar(title: str) -> Iterator[Callable[[float], None]]:
+    from rich import console, progress
+
+    with progress.Progress(console=console.Console(stderr=True), redirect_stdout=False) as bar:
+        task = bar.add_task(f"{title:24}", total=1)
+        yield lambda share: bar.update(task, completed=share)
+
+
+@contextmanager
+def _share_lines(title: str) -> Iterator[Callable[[float], None]]:
+    due = time.monotonic() + _SECONDS_BETWEEN_LINES
+
+    def advance(share: float) -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            say(f"{title}: {share:.0%}")
+            due = time.monotonic() + _SECONDS_BETWEEN_LINES
+
+    yield advance
+
 
 @contextmanager
 def _bar(title: str, rounds: int) -> Iterator[Callable[[Record], None]]:

@@ -2,8 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -26,6 +26,7 @@ class Ids:
     """`cells` has an id for each row, or null. `notices` say which rows were set aside."""
 
     source: Source
+    column: str
     cells: pl.Series
     notices: list[str]
 
@@ -53,29 +54,36 @@ class Ids:
 
 def ids_of(table: Table, column: str, *, repeats: bool = False) -> Ids:
     """With `repeats`, an id may stand in several rows."""
-    source, spelled = table.source, table[column].spelled
+    return ids_in([table], column, repeats=repeats)
+
+
+def ids_in(batches: Iterable[Table], column: str, *, repeats: bool = False) -> Ids:
+    """Keeps nothing else of a file that is read in batches."""
+    parts = [batch[column] for batch in batches]
+    spelled, rows = pl.concat(part.spelled for part in parts), pl.concat(part.rows for part in parts)
+    found, source = replace(parts[0], spelled=spelled, rows=rows), parts[0].conventions.source
     text = _whole_numbers(spelled, source).str.normalize("NFC")
     stands_for_none = text.is_in(_NO_ID)
     is_blank = (text == "") | (stands_for_none & text.is_duplicated())  # one NA may be Namibia; several are gaps
     if is_blank.all():
-        raise InputError(f"{source} has no ids in the column {quoted(table[column].name)}; name another with --id")
+        raise InputError(f"{source} has no ids in the column {quoted(found.name)}; name another with --id")
     cells = text.set(is_blank, None)
     is_repeat = ~is_blank & ~cells.is_first_distinct()
     if is_repeat.any() and not repeats:
-        raise _repeated(table[column], source, cells, is_repeat)
+        raise _repeated(found, source, cells, is_repeat)
     remarks = [
         (is_blank, "is no id, so the row matches nothing"),
         (stands_for_none & ~is_blank, "is taken for an id; empty the cell if it stands for none"),
         (is_repeat, "is in an earlier row too, and counts as one id"),
         (text.str.contains(_ROUNDED), "looks like a number that a spreadsheet has rounded; export ids as text"),
     ]
-    notices = [f"{_first(table[column], source, rows)} {words}{_among(rows)}" for rows, words in remarks if rows.any()]
-    return Ids(source, cells, notices)
+    notices = [f"{_first(found, source, rows)} {words}{_among(rows)}" for rows, words in remarks if rows.any()]
+    return Ids(source, found.name, cells, notices)
 
 
-def explain_overlap(count: int, held: Sequence[Ids]) -> str | None:
-    """Says why few ids or none may be common, from the ids that are held here. Gives None if many are."""
-    if count > _TINY * min(len(ids.distinct) for ids in held):
+def explain_overlap(count: int, held: Sequence[Ids], sizes: Iterable[int] = ()) -> str | None:
+    """Says why few ids or none may be common, from the ids that are held here. `sizes` are other parties'."""
+    if count > _TINY * min([*sizes, *(len(ids.distinct) for ids in held)]):
         return None
     found = f"only {count:,} of the ids {'is' if count == 1 else 'are'}" if count else "none of the ids is"
     return (

@@ -1,0 +1,99 @@
+"""Times `hansa psi` beside a peer and beside ten times the ids, and a round trip between two parties over TLS."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import shlex
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+
+def time_command(count):
+    """Matches two files of `count` ids that share half. Gives the whole command's seconds, and its peak megabytes."""
+    with tempfile.TemporaryDirectory() as folder:
+        bank, shop, out = (Path(folder, name) for name in ("bank.csv", "shop.csv", "common.csv"))
+        for path, first in ((bank, 0), (shop, count // 2)):
+            with path.open("w") as file:
+                file.write("id\n")
+                file.writelines(f"id-{number:012d}\n" for number in range(first, first + count))
+        began = time.perf_counter()
+        command = [sys.executable, "-m", "hansa", "psi", bank, shop, "--id", "id", "--out", out]
+        _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
+        seconds = time.perf_counter() - began
+        assert status == 0
+        assert out.read_text().split()[1:] == [f"id-{number:012d}" for number in range(count // 2, count)]
+    return seconds, usage.ru_maxrss / 1024
+
+
+def time_peer(command, count):
+    """Runs a command that takes the number of ids, and prints JSON with the `seconds` of its protocol alone."""
+    printed = subprocess.run([*shlex.split(command), str(count)], capture_output=True, text=True, check=True).stdout
+    return json.loads(printed.splitlines()[-1])["seconds"]
+
+
+def time_round_trip(size=100_000, trips=1000):
+    """Gives the median seconds for `size` bytes to go from one process to another and back, through gate and log."""
+    from hansa import provision
+
+    context = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as folder:
+        provision(Path(folder, "keys"), hub="127.0.0.1", sites=["shop"])
+        ports = context.Queue()
+        (bank := context.Process(target=_bounce, args=(Path(folder), size, trips, ports, True), daemon=True)).start()
+        seconds = _bounce(Path(folder), size, trips, ports, False)
+        bank.join()
+    return seconds
+
+
+def _bounce(folder, size, trips, ports, listens):
+    import torch
+
+    from hansa.manifest import Manifest
+    from hansa.protocols.psi.messages import BlindedIds
+    from hansa.wire.identity import Identity
+    from hansa.wire.parties import attend, host
+
+    async def answering(peers):
+        for _ in range(trips):
+            await peers["shop"].send(await peers["shop"].receive(BlindedIds))
+
+    async def asking(peers):
+        message, seconds = BlindedIds(torch.zeros(size, dtype=torch.uint8)), []
+        for _ in range(trips):
+            began = time.perf_counter()
+            await peers["bank"].send(message)
+            await peers["bank"].receive(BlindedIds)
+            seconds.append(time.perf_counter() - began)
+        return statistics.median(seconds)
+
+    flows = [BlindedIds.flow("a trip", *pair, "zeros", size + 256) for pair in (("bank", "shop"), ("shop", "bank"))]
+    manifest, identity = Manifest.between(["bank", "shop"], {}, flows), folder / "keys" / ("hub" if listens else "shop")
+    if listens:
+        return host(answering, Identity.load(identity), "127.0.0.1:0", manifest, folder / "bank", on_listen=ports.put)
+    return attend(asking, f"https://127.0.0.1:{ports.get()}", Identity.load(identity), manifest, folder / "shop")
+
+
+def report(count=100_000, peer=None, tenfold=False):
+    seconds, megabytes = time_command(count)
+    print(f"hansa psi, {count:,} ids a side: {seconds:.1f} s, {megabytes:.0f} MB", flush=True)
+    if peer:
+        theirs = time_peer(peer, count)
+        print(f"the peer: {theirs:.1f} s, so Hansa is {theirs / seconds:.2f} x as fast", flush=True)
+    if tenfold:
+        longer, megabytes = time_command(10 * count)
+        print(f"{10 * count:,} ids a side: {longer:.1f} s, {megabytes:.0f} MB: {longer / seconds:.1f} x the time")
+    print(f"100 kB there and back over TLS: {1000 * time_round_trip():.2f} ms")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ids", type=int, default=100_000, help="a side")
+    parser.add_argument("--peer", help="a command that times another library, such as openmined.psi; see `time_peer`")
+    parser.add_argument("--tenfold", action="store_true", help="also match ten times as many, which takes minutes")
+    arguments = parser.parse_args()
+    report(arguments.ids, arguments.peer, arguments.tenfold)
