@@ -26,6 +26,8 @@ class Reporter(Protocol):
 
     def progress(self, title: str, rounds: int) -> AbstractContextManager[Callable[[Record], None]]: ...
 
+    def working(self, title: str) -> AbstractContextManager[Callable[[float], None]]: ...
+
 
 @dataclass(frozen=True)
 class SiteOutcome:

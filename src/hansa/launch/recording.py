@@ -47,6 +47,12 @@ class Recording:
         with self._reporter.progress(title, rounds) as advance:
             yield advance
 
+    @contextmanager
+    def working(self, title: str) -> Iterator[Callable[[float], None]]:
+        self._update(activity=title)
+        with self._reporter.working(title) as advance:
+            yield advance
+
     def _update(self, **changes: Any) -> None:
         if self._is_open:
             status.update(self._folder, **changes)

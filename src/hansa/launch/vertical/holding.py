@@ -46,9 +46,12 @@ class Holding:
             reporter.notice(notice)
         return cls(seat, table, ids)
 
-    async def matched(self, peers: Peers) -> tuple[psi.Overlap, Table]:
+    async def matched(self, peers: Peers, reporter: Reporter) -> tuple[psi.Overlap, Table]:
         """Gives the common rows, in the order that every party has them in."""
-        overlap = await psi.intersect(peers, self.seat.lead, self.ids.distinct)
+        with reporter.working("matching ids") as advance:
+            overlap = await psi.intersect(
+                peers, self.seat.lead, self.ids.distinct, progress=lambda done, total: advance(done / total)
+            )
         await psi.require_aligned(peers, self.seat.lead, overlap.ids)
         return overlap, self.table.take(self.ids.positions(overlap.ids))
 

@@ -57,7 +57,7 @@ class Prediction:
     async def __call__(self, peers: Peers) -> Scored | None:
         seat = self.holding.seat
         task = await (self._announce if seat.is_lead else self._hear)(peers)
-        overlap, table = await self.holding.matched(peers)
+        overlap, table = await self.holding.matched(peers, self.reporter)
         model, outputs = kind_of(seat)(seat, seat.partners, self.features, task, encrypts=False), None
         if overlap.count:
             outputs = await model.predict(peers, self.part.tensors, self.features.features(table))

@@ -66,7 +66,10 @@ def _scored(run: Path, entries: Sequence[TableFile], reporter: Reporter) -> tupl
         raise InputError(
             f"{run} does not have {lacking[0]}'s share of the model; use `hansa vertical predict serve` and `join`"
         )
-    parts = [Prediction.of(seat.folder_in(run), entry, reporter) for seat, entry in zip(seats, entries, strict=True)]
+    parts = [
+        Prediction.of(seat.folder_in(run), entry, reporter if seat.is_lead else _NoProgress(reporter))
+        for seat, entry in zip(seats, entries, strict=True)
+    ]
     named = {seat.name: part for seat, part in zip(seats, parts, strict=True)}
     scored = in_memory(named, manifest=manifest_of(file, training=False))[seats[0].name]
     assert scored
@@ -99,3 +102,7 @@ class _NoProgress:
     @contextmanager
     def progress(self, title: str, rounds: int) -> Iterator[Callable[[Record], None]]:
         yield lambda record: None
+
+    @contextmanager
+    def working(self, title: str) -> Iterator[Callable[[float], None]]:
+        yield lambda share: None

@@ -23,6 +23,7 @@ from hansa.manifest import Manifest
 from hansa.prepare import Preparation
 from hansa.prepare.own import own_features, own_preparation
 from hansa.prepare.preparation import Features
+from hansa.protocols import psi
 from hansa.tabular.models import task_of
 from hansa.vertical.rounds import run_rounds
 from hansa.wire.channel import Peers
@@ -47,8 +48,8 @@ class Training:
         return self.holding.seat
 
     async def __call__(self, peers: Peers) -> Outcome:
-        overlap, table = await self.holding.matched(peers)
-        self._require_enough(overlap.count)
+        overlap, table = await self.holding.matched(peers, self.reporter)
+        self._require_enough(overlap)
         model = await (self._lead if self.seat.is_lead else self._follow)(peers, table)
         rows, is_held = rows_of(model, table), are_held_out(overlap.ids, self.seat)
         if min(int(is_held.sum()), int((~is_held).sum())) < _FEWEST_ROWS:
@@ -110,8 +111,9 @@ class Training:
     def _named_columns(self) -> NamedColumns:
         return NamedColumns([name in self.holding.table for name in self.seat.named_columns])
 
-    def _require_enough(self, common: int) -> None:
-        words = explain_overlap(common, list(self.beside) or [self.holding.ids])
+    def _require_enough(self, overlap: psi.Overlap) -> None:
+        common = overlap.count
+        words = explain_overlap(common, list(self.beside) or [self.holding.ids], overlap.sizes.values())
         if common < _FEWEST_ROWS:
             raise InputError(f"training needs {_FEWEST_ROWS} common rows at least. {words or ''}".strip())
         self._tell(words or f"{common:,} of {self.seat.name}'s {self.holding.table.height:,} rows are common to all")
