@@ -1,7 +1,8 @@
 """Line charts as SVG, drawn by leather. They need no script or style sheet, and take the page's text colour."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import lru_cache
 from typing import Any, TypeAlias
 from xml.etree import ElementTree
 
@@ -62,18 +63,13 @@ class Chart:
         """Holds no name of a line, so a legend is the page's business."""
         points = [[(x, min(max(y, -_LARGEST), _LARGEST)) for x, y in thinned(line.x, line.y)] for line in self.lines]
         chart = leather.Chart()
-        chart.add_x_scale(*self.x_span or (0, max(4, *(own[-1][0] for own in points))))
-        y_span = self.y_span or span_of([y for own in points for _, y in own] + [0] * self.from_zero)
-        chart.set_y_scale(y_scale := leather.Linear(*y_span))
-        if self.mark is not None:
-            ends = [(self.mark, y_scale.ticks()[end]) for end in (0, -1)]
-            chart.add_series(leather.Series(ends), _Stroke(Line("", [], [], GREY)))
+        chart.set_x_scale(_scale(*self.x_span or (0, max(4, *(own[-1][0] for own in points)))))
+        chart.set_y_scale(_scale(*self.y_span or span_of([y for own in points for _, y in own] + [0] * self.from_zero)))
         chart.add_x_axis(name=self.x_name, tick_formatter=_ticks(whole=not self.x_span))
         chart.add_y_axis(name=self.y_name, tick_formatter=_ticks(whole=False))
+        chart.add_series(leather.Series(points[0][:1]), _Upright(self.mark))
         for line, own in zip(self.lines, points, strict=True):
-            chart.add_series(leather.Series(own), _Stroke(line))
-            marked = own if line.dotted or len(own) == 1 else own[-1:] * (not self.x_span)
-            chart.add_series(leather.Series(own), _Marks(line, marked))
+            chart.add_series(leather.Series(own), _Stroke(line, ends_in_dot=not self.x_span))
         root = ElementTree.Element("svg", {"viewBox": _VIEW, "role": "img", "aria-label": self.title, "class": "chart"})
         root.extend(_in_text_colour(chart.to_svg_group(_WIDTH, _HEIGHT)).findall("g"))  # all but the background
         return Markup(ElementTree.tostring(root, "unicode"))
@@ -105,7 +101,7 @@ def span_of(values: Sequence[float]) -> Span:
 
 
 def ticks_of(values: Sequence[float]) -> list[float]:
-    return [float(tick) for tick in leather.Linear(*span_of(values)).ticks()]
+    return [float(tick) for tick in _scale(*span_of(values)).ticks()]
 
 
 def tick_label(value: float) -> str:
@@ -119,15 +115,18 @@ def tick_label(value: float) -> str:
     return f"{value + 0:,.5g}"
 
 
+@lru_cache(maxsize=1024)
+def _scale(low: float, high: float) -> Any:
+    """Choosing ticks takes as long as drawing a line, and most axes are the same from one look to the next."""
+    return leather.Linear(low, high)
+
+
 def _ticks(whole: bool) -> Callable[[Any, int, int], str]:
     return lambda value, _, __: "" if whole and value % 1 else tick_label(float(value))
 
 
-class _Stroke(leather.Shape):  # type: ignore[misc]
-    """Is leather's line, with short coordinates and without a legend."""
-
-    def __init__(self, line: Line) -> None:
-        self.line = line
+class _Shape(leather.Shape):  # type: ignore[misc]
+    """Unlike leather's own shapes, these have short coordinates and no legend."""
 
     def validate_series(self, series: Any) -> None:
         pass
@@ -135,31 +134,30 @@ class _Stroke(leather.Shape):  # type: ignore[misc]
     def legend_to_svg(self, series: Any, palette: Any) -> list[Any]:
         return []
 
+
+@dataclass
+class _Stroke(_Shape):
+    line: Line
+    ends_in_dot: bool
+
     def to_svg(self, width: float, height: float, x: Any, y: Any, series: Any, palette: Any) -> ElementTree.Element:
-        points = [(point.x, point.y) for point in series.data()]
-        placed = [(f"{x.project(a, 0, width):.1f}", f"{y.project(b, height, 0):.1f}") for a, b in self._among(points)]
-        group = ElementTree.Element("g", {"stroke": self.line.colour, "fill": self.line.colour})
-        group.extend(self._elements(placed))
+        placed = [(f"{x.project(p.x, 0, width):.1f}", f"{y.project(p.y, height, 0):.1f}") for p in series.data()]
+        group = ElementTree.Element("g", stroke=self.line.colour, fill=self.line.colour)
+        style = {"stroke-width": "1.2" if len(placed) < len(self.line.y) else "2", "stroke-linejoin": "round"}
+        style |= {"stroke-dasharray": self.line.dashes, "fill-opacity": "0.25" if self.line.filled else "0"}
+        ElementTree.SubElement(group, "polyline", style, points=" ".join(map(",".join, placed)))
+        for across, down in placed if self.line.dotted else placed[-1:] * self.ends_in_dot:
+            ElementTree.SubElement(group, "circle", cx=across, cy=down, r="2.5")
         return group
 
-    def _among(self, points: list[Span]) -> list[Span]:
-        return points
 
-    def _elements(self, placed: list[tuple[str, str]]) -> Iterator[ElementTree.Element]:
-        style = {"stroke-width": "2", "stroke-linejoin": "round", "stroke-dasharray": self.line.dashes}
-        style |= {"fill-opacity": "0.25"} if self.line.filled else {"fill": "none"}
-        yield ElementTree.Element("polyline", style, points=" ".join(map(",".join, placed)))
+@dataclass
+class _Upright(_Shape):
+    at: float | None
 
-
-class _Marks(_Stroke):
-    def __init__(self, line: Line, marked: list[Span]) -> None:
-        self.line, self.marked = line, marked
-
-    def _among(self, points: list[Span]) -> list[Span]:
-        return self.marked
-
-    def _elements(self, placed: list[tuple[str, str]]) -> Iterator[ElementTree.Element]:
-        return (ElementTree.Element("circle", cx=x, cy=y, r="2.5") for x, y in placed)
+    def to_svg(self, width: float, height: float, x: Any, y: Any, series: Any, palette: Any) -> ElementTree.Element:
+        path = "" if self.at is None else f"M{x.project(self.at, 0, width):.1f} 0V{height:.1f}"
+        return ElementTree.Element("path", {"stroke-width": "1.5"}, d=path, stroke=COLOURS[GREY])
 
 
 def _in_text_colour(group: ElementTree.Element) -> ElementTree.Element:

@@ -52,7 +52,7 @@ def test_a_run_appears_advances_and_fails_without_a_reload(page, tmp_path):
         if record.round == 3:
             assert len(page.locator("#learning polyline").get_attribute("points").split()) == 3
             assert {"Clip norm", "Updates clipped", "Updates zeroed"} <= set(page.locator("h3").all_inner_texts())
-            expect(page.locator("#sites")).to_contain_text("dropped out")
+            expect(page.locator("#sites")).to_contain_text("2 dropped")
             raise RuntimeError("patient 4711")
 
     with board(tmp_path) as port:

@@ -91,7 +91,7 @@ def test_a_vertical_report_has_lift_overlap_and_leakage(tmp_path):
     text = report_of(finished(tmp_path, scores={"validation": score(0.8)}, vertical=vertical, importance={"age": 1}))
     assert "The columns of shop improve the model of bank: AUC 0.800 against 0.700 alone." in text
     assert "+0.160 clear gain" in text and "80% of the rows of bank" in text and "shop 1,600 50% 0.930 high" in text
-    assert "age 100.0%" in text
+    assert "age 100.0%" in text and "What was sent to shop gives much of the labels away." in text
 
 
 def test_a_large_confusion_matrix_gives_way_to_its_commonest_mistakes(tmp_path):

@@ -25,7 +25,7 @@ def headline(run: StoredRun) -> Headline | None:
     """Takes the final scores or, until there are some, the latest."""
     for rows, scores in run.scores.items():
         defined = [name for name, score in scores.items() if score.number is not None]
-        if metric := headline_metric(defined, run.outcome and run.outcome.task):
+        if metric := headline_metric(defined, run.task):
             return Headline(metric, scores[metric], rows)
     for kind, rows in (("validation", "validation"), ("metrics", "training")):
         if metric := headline_metric(run.rounds.series[kind]):
@@ -79,10 +79,12 @@ def _uncompared(run: StoredRun) -> Answer:
 
 def _with_partners(run: StoredRun, found: Comparison) -> Answer:
     [pair] = found.pairs
-    partners = list(run.outcome.vertical.partners) if run.outcome and run.outcome.vertical else []
+    partners = run.outcome.vertical.partners if run.outcome and run.outcome.vertical else {}
     verb = "improve" if pair.gain > 0 else "do not improve"
-    sentence = f"The columns of {words.listed(partners)} {verb} the model of {pair.name}: {_beside(found)} alone."
-    return Answer(sentence, f"Both were scored on {found.rows}. {_certainty(pair)}")
+    sentence = f"The columns of {words.listed(list(partners))} {verb} the model of {pair.name}: {_beside(found)} alone."
+    leaking = [name for name, partner in partners.items() if partner.is_leaking]
+    warning = f" What was sent to {words.listed(leaking)} gives much of the labels away." * bool(leaking)
+    return Answer(sentence, f"Both were scored on {found.rows}. {_certainty(pair)}{warning}")
 
 
 def _at_one_site(found: Comparison) -> Answer:
@@ -99,7 +101,9 @@ def _at_all_sites(found: list[Comparison]) -> Answer:
     clear = [pair for pair in pairs if pair.is_clear]
     for noun, sign in (("gain", 1), ("loss", -1)):
         if names := [pair.name for pair in clear if pair.gain * sign > 0]:
-            details.append(f"The {noun} is clear for {words.listed(names)}.")
+            details.append(
+                f"The {noun} is clear for {'every site' if len(names) == len(first.pairs) else words.listed(names)}."
+            )
     if len(clear) < len(pairs):
         details.append(f"{'For the rest' if clear else 'For every site'}, the difference could be chance.")
     details += [f"On {other.rows}, training together won {_tally(other)}." for other in found[1:]]
@@ -122,6 +126,8 @@ def _beside(found: Comparison) -> str:
 def _certainty(pair: Pair) -> str:
     if pair.is_clear:
         return "The difference is clear: their 95% intervals do not overlap."
+    if not (pair.alone.ends and pair.together.ends):
+        return "There are no intervals to say whether the difference is chance."
     return "Their 95% intervals overlap, so the difference could be chance."
 
 

@@ -95,7 +95,7 @@ def _vertical(run: StoredRun) -> Iterator[Comparison | None]:
 
 def _compared(run: StoredRun, rows: str, scores: dict[str, tuple[Scores, Scores]]) -> Comparison | None:
     shared = {name for alone, together in scores.values() for name in alone if name in together}
-    if not (metric := headline_metric(shared.intersection(words.HEADLINES), run.outcome and run.outcome.task)):
+    if not (metric := headline_metric(shared.intersection(words.HEADLINES), run.task)):
         return None
     sign = -1 if metric in words.LOWER_IS_BETTER else 1
     pairs = [Pair(name, a.get(metric, Score()), b.get(metric, Score()), sign) for name, (a, b) in scores.items()]

@@ -45,6 +45,10 @@ class PartnerOutcome(Struct, frozen=True):
     without: Scores = {}
     leakage: Number | None = None
 
+    @property
+    def is_leaking(self) -> bool:
+        return (self.leakage or 0) >= 0.7
+
 
 class VerticalOutcome(Struct, frozen=True):
     label_holder: str
@@ -109,7 +113,6 @@ class Flow(Struct, frozen=True):
     recipient: str
     protection: str
     sender: str = "a site"
-    masked: bool = False
 
 
 class Manifest(Stored, frozen=True, kw_only=True):
@@ -117,6 +120,14 @@ class Manifest(Stored, frozen=True, kw_only=True):
 
     fingerprint: str | None = None
     flows: list[Flow] = []
+
+    @property
+    def routes(self) -> dict[tuple[str, str, str], list[Flow]]:
+        """Groups the flows by sender, recipient and protection."""
+        routes: dict[tuple[str, str, str], list[Flow]] = {}
+        for flow in dict.fromkeys(self.flows):
+            routes.setdefault((flow.sender, flow.recipient, flow.protection), []).append(flow)
+        return routes
 
 
 class Label(Struct, frozen=True):
@@ -130,7 +141,6 @@ class Preparation(Stored, frozen=True, kw_only=True):
     label: Label | None = None
     notices: list[str] = []
     rows: Count | None = None
-    sites: Count | None = None
 
 
 class Inputs(Stored, frozen=True, kw_only=True):

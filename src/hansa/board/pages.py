@@ -42,7 +42,6 @@ def _environment() -> Environment:
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
-        lstrip_blocks=True,
     )
     in_words = (words.ago, words.capital, words.counted, words.date, words.duration, words.listed, words.size)
     environment.filters |= {each.__name__: each for each in (*in_words, words.meaning, words.metric, words.number)}

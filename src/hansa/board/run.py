@@ -1,6 +1,7 @@
 """A run as its folder shows it, and what of that may be shown."""
 
 import os
+import re
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path, PurePath
@@ -18,6 +19,7 @@ T = TypeVar("T")
 
 _MARKS = ("run.json", "job.yaml", "status.json", "rounds.jsonl", "sent.jsonl")
 _PATHS = ("sites", "test", "validation", "code", "sources", "start")
+_FOLDERS = re.compile(r"^/[^:]*/")  # before the name of the file that a notice is about
 _MOST_SETTINGS = 2000
 
 
@@ -65,6 +67,8 @@ class StoredRun:
     @property
     def party(self) -> str | None:
         """Names the site or partner whose folder this is, unless it is the coordinator's."""
+        if (own := self._header.settings.get("party")) and self.job.vertical:
+            return None if [own] == self.job.vertical.parties[:1] else str(own)
         if self.status:
             return self.status.party
         is_site = self._has("sent.jsonl") and not self._has("run.json")
@@ -91,7 +95,8 @@ class StoredRun:
     def notices(self) -> list[str]:
         """Those of the preparation come from sums over all sites. Others may count one site's rows."""
         told = self.status.notices if self.status and not self.is_guarded else []
-        return list(dict.fromkeys([*(self.preparation.notices if self.preparation else ()), *told]))
+        notices = [*(self.preparation.notices if self.preparation else ()), *told]
+        return list(dict.fromkeys(_FOLDERS.sub("", notice) for notice in notices))
 
     @property
     def digests(self) -> dict[str, str]:
@@ -107,13 +112,17 @@ class StoredRun:
 
     @property
     def site_count(self) -> int | None:
-        return len(self.site_names) or self.population.clients or (self.preparation and self.preparation.sites)
+        return len(self.site_names) or self.population.clients
 
     @property
     def label(self) -> formats.Label | None:
         if self.preparation and self.preparation.label:
             return self.preparation.label
         return formats.Label(self.job.table.label) if self.job.table and self.job.table.label else None
+
+    @property
+    def task(self) -> str | None:
+        return self.outcome.task if self.outcome else None
 
     @property
     def round(self) -> int:

@@ -39,7 +39,7 @@ def number(value: float | None) -> str:
         return "undefined"
     if not 1e-3 <= abs(value) < 1e12:
         return f"{value:.3g}"
-    return f"{value:,.{3 if abs(value) < 1 else 2 if abs(value) < 10 else 1 if abs(value) < 100 else 0}f}"
+    return f"{value:,.{3 if abs(value) <= 1 else 2 if abs(value) < 10 else 1 if abs(value) < 100 else 0}f}"
 
 
 def counted(count: float, noun: str, plural: str = "") -> str:

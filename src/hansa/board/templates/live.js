@@ -34,7 +34,7 @@ async function refresh() {
     document.getElementById("offline").hidden = text !== null;
     if (text !== null) swap(new DOMParser().parseFromString(text, "text/html"));
   }
-  // Watching takes at most a fortieth of a core from training.
+  // Watching should take about a fortieth of a core at most, so that training keeps its pace.
   setTimeout(refresh, Math.min(Math.max(1000, 40 * (performance.now() - began)), 30000));
 }
 
