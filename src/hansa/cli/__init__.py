@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
-from typing import Any
+from typing import Any, Literal
 
 from cyclopts import App, CycloptsError, Group, Parameter
 
@@ -21,11 +21,19 @@ app = App(
     help_format="plaintext",
     default_parameter=Parameter(negative=()),
 )
+
+
+def completion(shell: Literal["bash", "zsh", "fish"], /) -> None:
+    """Print a script that completes commands in a shell: eval "$(hansa completion bash)"."""
+    print(app.generate_completion(shell=shell))
+
+
 _COMMANDS: dict[str, list[Any]] = {
     "On one machine": [simulate.train, simulate.run, simulate.resume, simulate.predict],
     "Different columns of the same people": [psi.app, vertical.app],
     "Between real sites": [sites.init, sites.explain, keys.provision, keys.app, sites.serve, sites.join, sites.ledger],
     "Looking at runs": [pages.report, pages.board],
+    "Setting up": [completion],
 }
 for title, commands in _COMMANDS.items():
     group = Group.create_ordered(title)
