@@ -53,11 +53,11 @@ def cpu_of_children():
 
 
 def pace(train, seconds, folder):
-    """Gives the rounds a second, and the share of a core that the board and the browser took."""
-    began, used = time.perf_counter(), cpu_of_children()
+    """Gives the rounds a second and a CPU second, and the share of a core that the board and the browser took."""
+    began, own, used = time.perf_counter(), time.process_time(), cpu_of_children()
     run = train(10**6, out=folder, stop=lambda _: time.perf_counter() - began > seconds)
-    took = time.perf_counter() - began
-    return len(run.history) / took, (cpu_of_children() - used) / took
+    took, own = time.perf_counter() - began, time.process_time() - own
+    return len(run.history) / took, len(run.history) / own, (cpu_of_children() - used) / took
 
 
 def watched(page, url, train, seconds, folder):
@@ -104,9 +104,9 @@ if __name__ == "__main__":
             finally:
                 board.terminate()
         for title, found in zip(("unwatched", "watched"), zip(*turns, strict=True), strict=True):
-            paces, shares = zip(*found, strict=True)
-            spread = ", ".join(f"{each:.1f}" for each in paces)
-            print(
-                f"{title:9} {spread} rounds a second; board and browser take {statistics.median(shares):.1%} of a core"
-            )
-        print(f"watched to unwatched: {statistics.median(seen[0] / unseen[0] for unseen, seen in turns):.2f}")
+            paces, own_paces, shares = zip(*found, strict=True)
+            spreads = [", ".join(f"{each:.1f}" for each in listed) for listed in (paces, own_paces)]
+            print(f"{title:9} rounds a second: {spreads[0]}; a CPU second: {spreads[1]}")
+            print(f"{'':9} the board and the browser take {statistics.median(shares):.1%} of a core")
+        ratios = [statistics.median(seen[kind] / unseen[kind] for unseen, seen in turns) for kind in (0, 1)]
+        print(f"watched to unwatched: {ratios[0]:.2f} by the clock, {ratios[1]:.2f} by CPU time")
