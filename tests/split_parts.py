@@ -1,6 +1,10 @@
 """Party files written briefly, and small networks to go with them."""
 
+import torch
+import torch.nn.functional as F
 from torch import nn
+
+from hansa.vertical import Party
 
 SGD = {"learning_rate": 0.1, "momentum": 0.5}
 
@@ -43,3 +47,31 @@ class Wired(nn.Module):
 
 def block(inputs, outputs):
     return nn.Sequential(nn.Linear(inputs, 6), nn.BatchNorm1d(6), nn.Tanh(), nn.Dropout(0.3), nn.Linear(6, outputs))
+
+
+def headed(layers, loss=F.mse_loss):
+    """A top network over several inputs, of which the last is the label."""
+    return Wired(lambda n, *inputs: loss(n.layers(torch.cat(inputs[:-1], 1)), inputs[-1]), layers=layers)
+
+
+def top_file(inputs, **more):
+    return party_file(f"{inputs} y", "loss", {"loss": None}, {"loss": (None, inputs)}, **more)
+
+
+def bank_and_shop(top=None, bottom=None, seed=0):
+    """Gives the same two parties in any process. `top` and `bottom` add keys to their files."""
+    torch.manual_seed(seed)
+    return {
+        "bank": Party(top_file("h", **top or {}), headed(block(4, 1))),
+        "shop": Party(party_file("x", "h", {"h": "loss"}, opt="Adam", hyper={"lr": 0.01}, **bottom or {}), block(3, 4)),
+    }
+
+
+def bank_and_shop_rows(count=21):
+    x = torch.randn(count, 3, generator=torch.Generator().manual_seed(count))
+    ids = [f"{row:03}" for row in range(count)]
+    return {"bank": {"y": (x.sum(1, keepdim=True) > 0).float(), "id": ids}, "shop": {"x": x, "id": ids}}
+
+
+def weights(organisations):
+    return {name: party.network.state_dict() for name, party in organisations.items()}

@@ -1,0 +1,206 @@
+"""Trains any set of parties together, in one process or between real sites."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+
+from hansa.errors import InputError, require_count
+from hansa.files import PathLike
+from hansa.learning.folder import RunFolder
+from hansa.learning.history import Record
+from hansa.manifest import Manifest
+from hansa.metrics import resolve
+from hansa.vertical import holdings, messages, rounds
+from hansa.vertical.epochs import Batching, Epochs, example
+from hansa.vertical.gradients import Tensors
+from hansa.vertical.holdings import Holding
+from hansa.vertical.member import Member
+from hansa.vertical.party import Party
+from hansa.vertical.party_file import Config, read_party
+from hansa.vertical.rounds import Schedule
+from hansa.vertical.shares import Share, SplitRun, described
+from hansa.wire.channel import Peers
+from hansa.wire.identity import Identity
+from hansa.wire.memory import in_memory
+from hansa.wire.parties import attend, host
+
+Data: TypeAlias = Mapping[str, Any]  # one organisation's tensors by input name, each with one entry a row
+OnRound: TypeAlias = Callable[[Record], object]
+
+
+class Federation:
+    """Organisations by name, each with one network or a list. The first has the loss, and leads.
+
+    A network that runs here is a `Party`, and one that runs elsewhere is only its party file. `batch_size` defaults to
+    that of the lead's first file. With `id`, every organisation's data has the rows' ids under that name, and they are
+    compared privately before training.
+    """
+
+    def __init__(
+        self,
+        organisations: Mapping[str, Party | Config | Sequence[Party | Config]],
+        *,
+        batch_size: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        id: str | None = None,
+    ) -> None:
+        self._networks = {name: _networks(name, given) for name, given in organisations.items()}
+        if not self._networks:
+            raise InputError("a federation needs an organisation")
+        self._files = {
+            name: [one.config if isinstance(one, Party) else read_party(one) for one in networks]
+            for name, networks in self._networks.items()
+        }
+        self.lead, *self._partners = self._networks
+        self._defaults = self._files[self.lead][0].hyper_parameters
+        self._batching = Batching(self._defaults.batch_size if batch_size is None else batch_size, shuffle)
+        require_count("batch_size", self._batching.size)
+        self._seed, self._id = seed, id
+        self._manifest = self._derive_manifest()
+
+    def manifest(self) -> Manifest:
+        """Lists all that can leave each organisation. It needs no data and no network."""
+        return self._manifest
+
+    def run(
+        self,
+        data: Mapping[str, Data],
+        epochs: int | None = None,
+        *,
+        validation: Mapping[str, Data] | None = None,
+        out: PathLike | None = None,
+        on_round: OnRound | None = None,
+        **options: Any,
+    ) -> SplitRun:
+        """Trains all networks in place, in this process. The same call with the same `out` resumes.
+
+        `options` are `metrics`, `stop`, `best`, `keep` and `checkpoint_every`, as for `Job.run`.
+        """
+        self._require_known({**data, **(validation or {})})
+        with ExitStack() as stack:
+            shares = {}
+            for name in self._networks:
+                own = data.get(name), (validation or {}).get(name)
+                folder = out if out is None or name == self.lead else Path(out, "partners", name)
+                hook = on_round if name == self.lead else None
+                shares[name] = stack.enter_context(self._share(name, *own, folder, epochs, hook, **options))
+            runs = in_memory({name: share.train for name, share in shares.items()}, manifest=self._manifest)
+        return runs[self.lead].with_privacy_of(runs.values())
+
+    def serve(
+        self,
+        data: Data,
+        epochs: int | None = None,
+        *,
+        identity: Identity | PathLike,
+        listen: str,
+        out: PathLike,
+        validation: Data | None = None,
+        on_round: OnRound | None = None,
+        on_listen: Callable[[int], object] | None = None,
+        patience: float | None = None,
+        **options: Any,
+    ) -> SplitRun:
+        """Trains the lead's networks, with the hub's identity. The others dial in at `listen`."""
+        with self._share(self.lead, data, validation, out, epochs, on_round, **options) as share:
+            log, waiting = Path(out, "sent.jsonl"), {"patience": patience, "stored": share.finished()}
+            return host(share.train, _loaded(identity), listen, self._manifest, log, on_listen=on_listen, **waiting)
+
+    def join(
+        self,
+        url: str,
+        data: Data | None = None,
+        *,
+        identity: Identity | PathLike,
+        out: PathLike,
+        validation: Data | None = None,
+        on_round: OnRound | None = None,
+        approve: str | None = None,
+        patience: float | None = None,
+        keep: str = "last",
+    ) -> SplitRun:
+        """Trains the networks of the organisation that `identity` names. With `approve`, only for that fingerprint."""
+        identity = _loaded(identity)
+        if identity.name not in self._partners:
+            raise InputError(f"this identity is {identity.name}'s, but those that join are {', '.join(self._partners)}")
+        if approve is not None:
+            self._manifest.require_fingerprint(approve)
+        with self._share(identity.name, data, validation, out, None, on_round, keep=keep) as share:
+            log = Path(out, "sent.jsonl")
+            return attend(share.train, url, identity, self._manifest, log, patience=patience, stored=share.finished())
+
+    def predict(self, data: Mapping[str, Data]) -> Tensors:
+        """Gives the lead's final evaluation outputs for all rows, in this process. Scalars are left out."""
+        self._require_known(data)
+        parts = {name: partial(self._predict, name, Holding.of(name, data.get(name), self._id)) for name in self._files}
+        return in_memory(parts, manifest=self._manifest)[self.lead]
+
+    async def _predict(self, name: str, holding: Holding, peers: Peers) -> Tensors:
+        member, count, batches = self._member(name), await holding.aligned(peers, self.lead, "new"), []
+        if not count:
+            raise InputError(f"{self.lead} has no rows to predict for")
+        await member.meet(peers, example(holding, count), training=False)
+        taken = {port.name for files in self._files.values() for file in files for port in file.net(False).inputs}
+        for rows in torch.arange(count).split(self._batching.size):
+            outputs = await member.eval_step(peers, holding.batch(rows))
+            batches.append({key: output for key, output in outputs.items() if output.ndim and key not in taken})
+        return {key: torch.cat([batch[key] for batch in batches]) for key in batches[0]}
+
+    @contextmanager
+    def _share(
+        self,
+        name: str,
+        data: Data | None,
+        validation: Data | None,
+        out: PathLike | None,
+        epochs: int | None,
+        on_round: OnRound | None,
+        metrics: Any = (),
+        **options: Any,
+    ) -> Iterator[Share]:
+        epochs = self._defaults.epochs if epochs is None else epochs
+        require_count("epochs", epochs, least=0)
+        member, schedule, leads = self._member(name), Schedule(epochs, **options), name == self.lead
+        held = Holding.of(name, data, self._id), Holding.of(name, validation, self._id)
+        folder = None if out is None else RunFolder(out)
+        with ExitStack() as stack:
+            if folder:
+                settings = self._manifest.settings | described(member, held, schedule)
+                stack.enter_context(folder.claimed(settings, epochs if leads else None))
+            learner = Epochs(member, self._batching, held, resolve(metrics if leads else ()), folder)
+            yield Share(learner, self.lead, schedule, folder, on_round)
+
+    def _member(self, name: str) -> Member:
+        parties = [network for network in self._networks[name] if isinstance(network, Party)]
+        if len(parties) < len(self._networks[name]):
+            raise InputError(f"{name}'s networks run here, so each must be a Party, and not only a party file")
+        return Member(name, parties, self._seed)
+
+    def _derive_manifest(self) -> Manifest:
+        parties = list(self._networks)
+        flows = holdings.flows(parties, self._id is not None)
+        flows += messages.flows(self._files) + rounds.flows(self.lead, self._partners)
+        settings = {"batch_size": self._batching.size, "shuffle": self._batching.shuffle, "seed": self._seed}
+        return Manifest.between(parties, settings | messages.as_settings(self._files), flows)
+
+    def _require_known(self, data: Mapping[str, Any]) -> None:
+        if unknown := [name for name in data if name not in self._networks]:
+            raise InputError(f"data is given for {unknown[0]!r}, but the organisations are {', '.join(self._networks)}")
+
+
+def _networks(name: str, given: Any) -> list[Party | Config]:
+    if not isinstance(name, str) or name in ("", ".", "..") or "/" in name:
+        raise InputError(f"an organisation's name is also its folder's, so it cannot be {name!r}")
+    networks = list(given) if isinstance(given, list | tuple) else [given]
+    if not 1 <= len(networks) <= messages.MOST_NETWORKS:
+        raise InputError(f"{name} must have from 1 to {messages.MOST_NETWORKS} networks, not {len(networks)}")
+    return networks
+
+
+def _loaded(identity: Identity | PathLike) -> Identity:
+    return identity if isinstance(identity, Identity) else Identity.load(identity)

@@ -1,0 +1,176 @@
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from sklearn.metrics import roc_auc_score
+from split_parts import Wired, bank_and_shop, bank_and_shop_rows, block, party_file, top_file, weights
+from torch import nn
+from torch.testing import assert_close
+
+import hansa
+from hansa import InputError
+from hansa.vertical import Federation, Party
+
+DATA, HELD_OUT = bank_and_shop_rows(21), bank_and_shop_rows(10)
+
+
+def federation(organisations):
+    return Federation(organisations, batch_size=8, id="id")
+
+
+class KilledError(Exception):
+    pass
+
+
+def kill_after(epoch):
+    def on_round(record):
+        if record.round == epoch:
+            raise KilledError
+
+    return on_round
+
+
+def test_a_killed_run_resumes_to_the_same_model_and_each_folder_has_its_own_part(tmp_path):
+    whole, resumed, stored = bank_and_shop(), bank_and_shop(seed=1), {"out": tmp_path, "checkpoint_every": 2}
+    expected = federation(whole).run(DATA, 5, validation=HELD_OUT)
+    with pytest.raises(KilledError):
+        federation(bank_and_shop()).run(DATA, 5, validation=HELD_OUT, on_round=kill_after(3), **stored)
+    run = federation(resumed).run(DATA, 5, validation=HELD_OUT, **stored)
+    assert_close(weights(resumed), weights(whole), atol=0, rtol=0)
+    assert [record.validation for record in run.history] == [record.validation for record in expected.history]
+    part = safetensors.torch.load_file(tmp_path / "partners/shop/model.safetensors")
+    assert_close(part, {f"0.{name}": weight for name, weight in weights(whole)["shop"].items()})
+    with pytest.raises(InputError, match=r"another job: `data\.training`"):
+        federation(resumed).run(bank_and_shop_rows(20), 6, validation=HELD_OUT, **stored)
+
+
+def test_metrics_and_predictions_are_of_the_best_model():
+    parties = bank_and_shop()
+    parties["bank"] = Party(top_file("h", evaluates=("h", "score")), block(4, 1), F.binary_cross_entropy_with_logits)
+    run = federation(parties).run(DATA, 6, validation=HELD_OUT, metrics=["auc"], keep="best")
+    score = federation(parties).predict(HELD_OUT)["score"]
+    assert_close(score, parties["bank"].network.eval()(parties["shop"].network.eval()(HELD_OUT["shop"]["x"])))
+    best = max(record.validation["auc"] for record in run.history)
+    assert roc_auc_score(HELD_OUT["bank"]["y"], score) == pytest.approx(best, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("shop", "words"),
+    [
+        (DATA["shop"] | {"id": DATA["shop"]["id"][::-1]}, "order"),
+        (HELD_OUT["shop"], "bank has 21 training rows, but .* has 10"),
+        ({"x": DATA["shop"]["x"]}, "shop's data has no `id`"),
+        (DATA["shop"] | {"x": torch.ones(3, 3)}, "same number of rows"),
+        (DATA["shop"] | {"x": ["a"] * 21}, "is not numbers"),
+    ],
+)
+def test_rows_that_do_not_line_up_are_refused(shop, words):
+    parties = bank_and_shop()
+    with pytest.raises(InputError, match=words):
+        federation(parties).run(DATA | {"shop": shop})
+    assert parties["shop"].global_step == 0
+
+
+def test_label_noise_is_drawn_once_and_embeddings_are_charged_for_repeated_epochs(tmp_path):
+    seen, data = [], bank_and_shop_rows(400)
+
+    def loss(n, h, y):
+        seen.append(y)
+        return F.mse_loss(n.layer(h), y)
+
+    def train(**options):
+        parties = bank_and_shop(bottom={"privacy": {"embedding_dp": {"eps": 3}}})
+        parties["bank"] = Party(top_file("h", privacy={"label_dp": {"eps": 1}}), Wired(loss, layer=nn.Linear(4, 1)))
+        together = Federation(parties, batch_size=400, shuffle=False, id="id")
+        return together.run(data, 3, out=tmp_path, checkpoint_every=5, **options)
+
+    with pytest.raises(KilledError):
+        train(on_round=kill_after(2))
+    run, epochs = train(), [labels for labels in seen if len(labels) == 400]
+    assert len(epochs) == 5 and all(torch.equal(labels, epochs[0]) for labels in epochs)
+    assert 0.12 < (epochs[0] != data["bank"]["y"]).float().mean() < 0.42
+    assert run.privacy["bank"] == {"label_dp": 1}
+    assert run.privacy["shop"]["embedding_dp"] in (5 * 4 * 3 / 2, 6 * 4 * 3 / 2)  # it may have begun the third
+
+
+def test_an_embedding_declared_local_may_not_leave():
+    bottom = party_file("x", "h", {"h": "loss"}, privacy={"embedding_dp": {"eps": 1}})
+    bottom["model"]["train_net"]["outputs"][0]["destination"] = "local"
+    with pytest.raises(InputError, match="exempt it from embedding DP"):
+        Federation({"bank": top_file("h"), "shop": bottom})
+
+
+def test_the_manifest_comes_from_the_files_alone():
+    bottoms = {name: party_file("x", f"{name}_h {name}_l2", {f"{name}_h": "loss"}) for name in ("shop", "phone")}
+    flows = Federation({"bank": top_file("shop_h phone_h")} | bottoms).manifest().flows
+    assert {(flow.sender, flow.recipient, flow.content) for flow in flows if flow.step == "a training step"} == {
+        line
+        for name in bottoms
+        for line in (
+            (name, "bank", f"for each batch: {name}_h"),
+            ("bank", name, f"for each batch, the gradients of: {name}_h"),
+        )
+    }
+
+
+SHOP = """
+import os, sys
+from split_parts import *
+from hansa.vertical import Federation
+
+url, keys, out, last = sys.argv[1:]
+parties = bank_and_shop()
+together = Federation(parties | {"bank": parties["bank"].config}, batch_size=8, id="id")
+die = lambda record: record.round == int(last) and os._exit(9)
+together.join(url, bank_and_shop_rows()["shop"], identity=keys, out=out, on_round=die, patience=120)
+"""
+
+
+def test_two_processes_over_tls_give_the_one_process_model_after_a_kill(tmp_path):
+    hansa.provision(tmp_path / "keys", hub="localhost", sites=["shop"])
+    expected, parties, joining = bank_and_shop(), bank_and_shop(), []
+    federation(expected).run(DATA, 4)
+
+    def shop(port):
+        command = [sys.executable, "-c", SHOP, f"https://localhost:{port}", tmp_path / "keys/shop", tmp_path / "shop"]
+        path = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+        return [subprocess.run([*command, last], env=path, check=False, timeout=300).returncode for last in "30"]
+
+    with ThreadPoolExecutor(1) as thread:
+        federation(parties | {"shop": parties["shop"].config}).serve(
+            DATA["bank"],
+            4,
+            identity=tmp_path / "keys/hub",
+            listen="127.0.0.1:0",
+            out=tmp_path / "bank",
+            checkpoint_every=2,
+            patience=120,
+            on_listen=lambda port: joining.append(thread.submit(shop, port)),
+        )
+    assert joining[0].result() == [9, 0]
+    assert_close(weights(parties)["bank"], weights(expected)["bank"], atol=0, rtol=0)
+    part = safetensors.torch.load_file(tmp_path / "shop/model.safetensors")
+    assert_close(part, {f"0.{name}": weight for name, weight in weights(expected)["shop"].items()}, atol=0, rtol=0)
+    assert json.loads((tmp_path / "shop/summary.json").read_text())["rounds"] == 4
+    assert "activations" in (tmp_path / "shop/sent.jsonl").read_text()
+
+
+def test_a_finished_share_is_taken_up_without_the_others_unless_more_epochs_are_wanted(tmp_path):
+    def stored(parties, epochs):
+        options = {"keep": "best"}
+        with federation(parties)._share("bank", DATA["bank"], HELD_OUT["bank"], tmp_path, epochs, None, **options) as s:
+            return s.finished()
+
+    trained, fresh = bank_and_shop(), bank_and_shop(seed=1)
+    assert stored(fresh, 4) is None
+    run = federation(trained).run(DATA, 4, validation=HELD_OUT, keep="best", out=tmp_path)
+    assert stored(fresh, 5) is None
+    assert stored(fresh, 4) == run
+    assert_close(weights(fresh)["bank"], weights(trained)["bank"], atol=0, rtol=0)
