@@ -68,18 +68,18 @@ class Bins:
         # All of a number's bins together part it from its missing values.
         right = np.flatnonzero(is_inner | (has_missing[feature] & (last < missing)))
         left = np.flatnonzero(is_inner & has_missing[feature])
+        # So do a category's, which borrow the number of the slot for missing values.
         rest = np.flatnonzero(has_missing[feature] & is_category & (last == missing))
         first[rest], last[rest] = start[rest], missing[rest] - 1
         order = np.concatenate([right, rest, left])
         missing_left = np.arange(len(order)) >= len(right) + len(rest)
         by_feature = np.argsort(feature[order], kind="stable")
-        return Candidates(
-            *(part[order[by_feature]] for part in (feature, first, last, missing)), missing_left[by_feature]
-        )
+        slots = order[by_feature]
+        return Candidates(feature[slots], first[slots], last[slots], missing[slots], missing_left[by_feature])
 
     def has_missing(self, counts: Integers) -> NDArray[np.bool_]:
         """Says for each feature whether any rows miss it, given their counts by slot [..., size]."""
-        return counts.reshape(-1, self.size)[:, self.starts[1:] - 1].any(0)
+        return counts.reshape(-1, self.size)[:, self.starts[1:] - 1].sum(0) > 0
 
     def splits(self, candidates: Candidates, chosen: Integers, nodes: Integers, width: int) -> Splits:
         """Gives the splits of a level of `width` nodes, of which `nodes` have the candidates `chosen`."""

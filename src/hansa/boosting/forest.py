@@ -34,12 +34,24 @@ class Splits(NamedTuple):
 
     def go_left(self, x: Matrix, positions: Integers) -> NDArray[np.bool_]:
         """Takes rows [rows, features], and the node that each is at in some trees [trees, rows]."""
-        values = x.take(self.feature.take(positions) + np.arange(0, x.size, x.shape[1]))
+        cells = self.feature.astype(np.int64).take(positions)
+        values = x.take(np.add(cells, np.arange(0, x.size, x.shape[1]), out=cells))
         left = (values >= self.low.take(positions)) & (values <= self.high.take(positions))
         return left | (np.isnan(values) & self.missing_left.take(positions)) if self.missing_left.any() else left
 
     def descend(self, x: Matrix, positions: Integers) -> Integers:
         return 2 * positions + ~self.go_left(x, positions)
+
+    @classmethod
+    def joined(cls, levels: Sequence["Splits"]) -> Self:
+        """Gives trees [trees, nodes], each with its nodes level by level."""
+        trees = len(levels[0].feature)
+        return cls(*(np.hstack([level.reshape(trees, -1) for level in field]) for field in zip(*levels, strict=True)))
+
+    def levels(self) -> list["Splits"]:
+        """Undoes `joined`."""
+        spans = (slice(2**level - 1, 2 ** (level + 1) - 1) for level in range(self.feature.shape[-1].bit_length()))
+        return [Splits._make(field[..., span].ravel() for field in self) for span in spans]
 
 
 Tensors = dict[str, Tensor]
@@ -54,9 +66,7 @@ def no_trees(width: int, depth: int) -> Tensors:
 
 def with_round(trees: Mapping[str, Tensor], levels: Sequence[Splits], leaves: Floats) -> Tensors:
     """Appends a round's trees, given the splits of each level and the weights of the nodes below the last."""
-    width = trees["leaves"].shape[1]
-    parts = [np.hstack([level.reshape(width, -1) for level in field]) for field in zip(*levels, strict=True)]
-    parts.append(leaves.reshape(width, -1).astype(np.float32))
+    parts = *Splits.joined(levels), leaves.reshape(len(levels[0].feature), -1).astype(np.float32)
     return {
         name: torch.cat([trees[name], torch.from_numpy(part)[None]]) for name, part in zip(TREES, parts, strict=True)
     }
@@ -65,9 +75,7 @@ def with_round(trees: Mapping[str, Tensor], levels: Sequence[Splits], leaves: Fl
 def margins_of(trees: Mapping[str, Tensor], x: Matrix, start: int = 0) -> Floats:
     """Adds up the leaves that rows [rows, features] reach, from the round `start` on: [width, rows]."""
     *fields, leaves = (trees[name].numpy()[start:] for name in TREES)
-    rounds, width, count = leaves.shape
-    spans = (slice(2**level - 1, 2 ** (level + 1) - 1) for level in range(count.bit_length() - 1))
-    levels = [Splits(*(field[..., span].ravel() for field in fields)) for span in spans]
+    (rounds, width, _), levels = leaves.shape, Splits(*fields).levels()
     margins, step = np.zeros((width, len(x))), max(_PAIRS // max(rounds * width, 1), 16)
     for first in range(0, len(x) if rounds else 0, step):
         rows = np.ascontiguousarray(x[first : first + step])

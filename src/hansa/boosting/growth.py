@@ -55,7 +55,7 @@ class Level:
     def below(self, choice: Choice) -> Self:
         parents = np.flatnonzero(choice.is_split)
         left = choice.left[:, parents]
-        nodes = (2 * self.nodes[parents, None] + [0, 1]).ravel()
+        nodes = (2 * self.nodes[parents, None] + np.arange(2)).ravel()
         totals = np.stack([left, self.totals[:, parents] - left], axis=2).reshape(3, -1)
         weights = self.weights.repeat(2)
         weights[nodes] = leaf_weights(totals, self.trees)
@@ -81,7 +81,7 @@ def node_histograms(
         own = wanted[wanted >> level == tree]
         groups[own] = np.arange(len(own))
         parts.append(histograms(slots, size, terms, groups.take(nodes), len(own)))
-    return np.concatenate(parts, axis=1)
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
 
 @dataclass(frozen=True)

@@ -74,13 +74,14 @@ class Objective:
         return np.bincount(labels.astype(np.int64), minlength=self.task.classes).astype(np.float64)
 
     def origin(self, sums: Floats) -> Origin:
-        """Starts from the best constant. It is rounded, so that the last bits of the sums are of no account."""
+        """Starts from the best constant. A mean is rounded, so that the last bits of its sum are of no account."""
         if self.task.kind == "regression":
             _, mean, square = sums / max(sums[0], 1)
-            spread = math.sqrt(max(square - mean**2, 0)) or abs(mean) or 1
-            return Origin(_rounded([mean]), 2.0 ** round(math.log2(spread)))
+            spread = max(math.sqrt(max(square - mean**2, 0)), abs(mean) / UNIT) or 1
+            scale = 2.0 ** round(math.log2(spread))
+            return Origin(np.array([round(mean / scale * 2**16) * scale / 2**16]), scale)
         logits = np.log(sums.clip(min=0.5))  # a class that no row has must stay finite
-        return Origin(_rounded([logits[1] - logits[0]] if self.task.kind == "binary" else logits - logits.mean()), 1.0)
+        return Origin(np.diff(logits) if self.task.kind == "binary" else logits - logits.mean(), 1.0)
 
     def gradients(self, margins: Floats, labels: NDArray[np.generic], origin: Origin) -> Integers:
         """Takes margins [width, rows], and gives each row's gradient and hessian [width, 2, rows]."""
@@ -103,9 +104,6 @@ class Objective:
             return (torch.from_numpy(margins[0]) - (targets - origin.base[0]) / origin.scale).square()
         logits = torch.from_numpy(margins + origin.base[:, None])
         if self.task.kind == "binary":
-            return F.softplus(logits[0] * (1 - 2 * targets))
+            against = np.where(labels, -1.0, 1.0) * logits[0].numpy()
+            return torch.from_numpy(np.maximum(against, 0) + np.log1p(np.exp(-abs(against))))
         return F.cross_entropy(logits.T, targets, reduction="none")
-
-
-def _rounded(values: list[float] | Floats) -> Floats:
-    return np.array(values, np.float32).astype(np.float64)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from torch import Tensor
 from hansa.boosting import quantiles
 from hansa.boosting.bins import Bins
 from hansa.boosting.forest import Forest, Splits, Tensors, no_trees, origin_of, with_round
-from hansa.boosting.growth import Growth, node_histograms, root_positions
+from hansa.boosting.growth import Growth, node_histograms
 from hansa.boosting.objectives import Objective, Origin
 from hansa.boosting.rows import OnRows, Rows
 from hansa.boosting.settings import MOST_BINS, Trees
@@ -69,7 +68,6 @@ class Horizontal:
         state("buffers", {})
         edges = state("edges", torch.full((self.features, self.trees.bins - 1), torch.inf)).value
         width, known = self.objective.width, operators.broadcast(edges)
-        by_row = TensorType(torch.int64, (width, None))
 
         terms = as_type((TensorType(torch.int64, (width, 2, None)), torch.float64))
         gradients, loss = self.on_rows(_gradients, terms, data, operators.broadcast(forest.value))
@@ -79,12 +77,10 @@ class Horizontal:
 
         # A secure sum knows the same values again by the question, so two rounds must not ask the same one.
         grown = operators.broadcast(operators.map(lambda held: len(held["leaves"]), forest.value, returns=INTEGER))
-        positions: tuple[Value, ...] = ()
         for level in range(1, self.trees.depth):
-            asked = as_type(([*map(torch.from_numpy, Splits.none(width << level - 1))], _NODES))
-            splits, wanted = operators.broadcast(operators.map(_question, growth, returns=asked))
-            positions = (self.on_rows(_descend, by_row, data, splits, *positions),)
-            built = self.on_rows(partial(_histograms, level), COUNTS, data, known, gradients, *positions, wanted, grown)
+            asked = as_type(([*map(torch.from_numpy, Splits.none(width, 2**level - 1))], _NODES))
+            question = operators.broadcast(operators.map(_question, growth, returns=asked))
+            built = self.on_rows(_level_histograms, COUNTS, data, known, gradients, question, grown)
             with about(_HISTOGRAMS):
                 growth = operators.map(_deepen, growth, operators.tally(built), returns=_GROWTH)
 
@@ -124,22 +120,20 @@ def _gradients(rows: Rows, forest: Tensors) -> tuple[Tensor, Tensor]:
 
 
 def _root_histograms(rows: Rows, edges: Tensor, gradients: Tensor, loss: Tensor) -> Tensors:
-    positions = torch.from_numpy(root_positions(len(gradients), len(rows.x)))
-    return _histograms(0, rows, edges, gradients, positions, torch.arange(len(gradients))) | {"losses": loss}
+    width = rows.objective.width
+    return _histograms(rows, edges, gradients, Splits.none(width, 0), np.arange(width)) | {"losses": loss}
 
 
-def _descend(rows: Rows, splits: list[Tensor], positions: Tensor | None = None) -> Tensor:
-    above = root_positions(len(splits[0]), len(rows.x)) if positions is None else positions.numpy()
-    return torch.from_numpy(Splits(*(part.numpy() for part in splits)).descend(rows.x, above))
+def _level_histograms(rows: Rows, edges: Tensor, gradients: Tensor, question: Any, _: Tensor) -> Tensors:
+    splits, wanted = question
+    return _histograms(rows, edges, gradients, Splits(*(field.numpy() for field in splits)), wanted.numpy())
 
 
-def _histograms(
-    level: int, rows: Rows, edges: Tensor, gradients: Tensor, positions: Tensor, wanted: Tensor, *_: Tensor
-) -> Tensors:
-    if len(wanted) > len(gradients) << level:
+def _histograms(rows: Rows, edges: Tensor, gradients: Tensor, trees: Splits, wanted: Integers) -> Tensors:
+    (bins, slots), level = rows.binned(edges), trees.feature.shape[1].bit_length()
+    if len(wanted) > rows.objective.width << level:
         raise InputError("more nodes are asked for than the level has")
-    bins, slots = rows.binned(edges)
-    sums = node_histograms(slots, bins.size, gradients.numpy(), positions.numpy(), wanted.numpy(), level)
+    sums = node_histograms(slots, bins.size, gradients.numpy(), rows.positions(trees), wanted, level)
     return {"histograms": torch.from_numpy(sums)}
 
 
@@ -148,7 +142,7 @@ def _sums(total: Mapping[str, Tensor], nodes: int, bins: Bins) -> Integers:
 
 
 def _question(growth: Growth) -> tuple[list[Any], Integers]:
-    return list(growth.splits[-1]), growth.level.wanted
+    return list(Splits.joined(growth.splits)), growth.level.wanted
 
 
 def _deepen(growth: Growth, total: Mapping[str, Tensor]) -> Growth:

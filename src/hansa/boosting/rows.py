@@ -11,17 +11,18 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from hansa.boosting.bins import Bins
-from hansa.boosting.forest import TREES, as_matrix, margins_of
+from hansa.boosting.forest import TREES, Splits, as_matrix, margins_of
+from hansa.boosting.growth import root_positions
 from hansa.boosting.objectives import Floats, Objective
 from hansa.core.columns import Column, Listed, to_device
 from hansa.core.steps import Chunk, Host, Step
 from hansa.data.clients import as_tensors
 from hansa.errors import InputError
+from hansa.kernels.histograms import Integers
 from hansa.randomness import CPU
 
 # Hosts own the entries, and forget them when a run ends. This lets the exchanges of a round share them.
@@ -36,7 +37,8 @@ class Rows:
         self.data, self.objective = data, objective
         self.x, self.labels = as_matrix(pair[0], features), objective.labels(pair[1])
         self._binned: tuple[Bins, NDArray[np.int32]] | None = None
-        self._walked: tuple[Mapping[str, Tensor], Floats] | None = None
+        self._walked: tuple[list[NDArray[Any]], Floats] | None = None
+        self._path: list[tuple[bytes, Integers]] = []
 
     def binned(self, edges: Tensor) -> tuple[Bins, NDArray[np.int32]]:
         """Gives the bins, and the slot of each value."""
@@ -44,12 +46,27 @@ class Rows:
             self._binned = (bins := Bins(edges.numpy())), bins.slots(self.x)
         return self._binned
 
+    def positions(self, trees: Splits) -> Integers:
+        """Gives the node that each row reaches in a round's trees, or their first levels: [width, rows]."""
+        positions, path = root_positions(self.objective.width, len(self.x)), list(self._path)
+        for depth, splits in enumerate(trees.levels()):
+            spelled = b"".join(field.tobytes() for field in splits)
+            if depth == len(path) or path[depth][0] != spelled:
+                path[depth:] = [(spelled, splits.descend(self.x, positions))]
+            positions = path[depth][1]
+        self._path = path
+        return positions
+
     def margins(self, forest: Mapping[str, Tensor]) -> Floats:
-        if self._walked and _begins_with(forest, self._walked[0]):
-            margins = self._walked[1] + margins_of(forest, self.x, start=len(self._walked[0]["leaves"]))
+        *splits, leaves = now = [forest[name].numpy() for name in TREES]
+        known, margins = 0, np.zeros((self.objective.width, len(self.x)))
+        if self._walked and all(np.array_equal(a[: len(b)], b) for a, b in zip(now, self._walked[0], strict=True)):
+            known, margins = len(self._walked[0][0]), self._walked[1]
+        if len(leaves) == known + 1:  # the rows have mostly been down these trees while they grew
+            margins = margins + leaves[-1].take(self.positions(Splits(*(field[-1] for field in splits))))
         else:
-            margins = margins_of(forest, self.x)
-        self._walked = forest, margins
+            margins = margins + margins_of(forest, self.x, start=known)
+        self._walked = now, margins
         return margins
 
 
@@ -77,7 +94,3 @@ class OnRows(Step):
         if rows not in (owned := host.cache.setdefault((Rows, client), deque(maxlen=2))):  # training and validation
             owned.append(rows)
         return rows
-
-
-def _begins_with(forest: Mapping[str, Tensor], earlier: Mapping[str, Tensor]) -> bool:
-    return all(torch.equal(forest[name][: len(earlier[name])], earlier[name]) for name in TREES)

@@ -76,4 +76,4 @@ def _shrunk(gradient: Integers, trees: Trees) -> Floats:
 
 
 def _damped(hessian: Integers, trees: Trees) -> Floats:
-    return hessian + max(trees.l2 * UNIT, 1.0)  # so that nothing is divided by zero
+    return np.add(hessian, max(trees.l2 * UNIT, 1), dtype=np.float64)  # so that nothing is divided by zero

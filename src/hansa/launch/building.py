@@ -97,7 +97,8 @@ def architecture_of(file: JobFile) -> models.Architecture:
 
 
 def _boosting(file: JobFile, preparation: Preparation, trees: Trees) -> Boosting:
-    settings = _settings(file, Parts(file.code), None) | {"task": models.task_of(preparation)}
+    settings = _settings(file, Parts(file.code), None)
+    settings["task"] = models.task_of(preparation)
     return Boosting(features=preparation.width, categorical=preparation.categorical, trees=trees, **settings)
 
 

@@ -58,29 +58,34 @@ def _simulate(file: JobFile, store: Store, reporter: Reporter, *, is_new: bool) 
     sites = Simulator(data.sites, **msgspec.structs.asdict(file.simulator))
     validate = _scoring(data.validation, sites) if plan.validates else None
     trackers = trackers_of(file, store.path)
-    try:
-        _rehearse(plan, sites, validate)
-    except ClientError as error:
-        if file.code or isinstance(error, InputError):  # a traceback shows where in the user's code
-            raise
-        raise InputError(f"the job's loss does not fit its model, which has an output a class: {error}") from None
-
-    if is_new:
-        store.begin(file)
-    with suppress(InputError):  # a budget that a simulation fills in has no flows beforehand
-        store.keep_flows(flows_of((preparing(file) if tables else {}) | plan.job.computations))
-    if tables:
-        store.keep_inputs(tables.digests)
-        store.keep_preparation(tables.preparation)
-    with reporter.progress("training together", plan.rounds) as advance:
-        run = plan.run(sites, validate, out=store.path, on_round=telling_absences(advance, reporter), trackers=trackers)
-    outcome = scored(plan.job, run, validate, _scoring(data.test, sites))
+    with sites:  # so that Ray's actors are started only once
+        try:
+            _rehearse(plan, sites, validate)
+        except ClientError as error:
+            if file.code or isinstance(error, InputError):  # a traceback shows where in the user's code
+                raise
+            raise InputError(f"the job's loss does not fit its model, which has an output a class: {error}") from None
+        if is_new:
+            store.begin(file)
+        _keep_inputs(file, plan, tables, store)
+        with reporter.progress("training together", plan.rounds) as advance:
+            on_round = telling_absences(advance, reporter)
+            run = plan.run(sites, validate, out=store.path, on_round=on_round, trackers=trackers)
+        outcome = scored(plan.job, run, validate, _scoring(data.test, sites))
     if tables:
         drawn = curves_on(plan.job, run.model, validation=tables.held_out.values(), test=tables.test)
         importance = importance_of(run.model, tables.preparation)
         outcome = replace(outcome, curves=outcome.curves | drawn, importance=importance, sites=tables.compare(run))
     store.keep_outcome(outcome)
     return outcome
+
+
+def _keep_inputs(file: JobFile, plan: Plan, tables: TableSites | None, store: Store) -> None:
+    with suppress(InputError):  # a budget that a simulation fills in has no flows beforehand
+        store.keep_flows(flows_of((preparing(file) if tables else {}) | plan.job.computations))
+    if tables:
+        store.keep_inputs(tables.digests)
+        store.keep_preparation(tables.preparation)
 
 
 def _rehearse(plan: Plan, sites: Simulator, validate: Simulator | None) -> None:

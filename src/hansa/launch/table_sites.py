@@ -43,7 +43,7 @@ class TableSites:
         tests = [tables.read(entry, file.table) for entry in file.test or ()]
         tests = [cell_by_cell(table, self.preparation) for table in tests] if file.privacy else tests
         pairs = [as_pair(tables.labelled(table, self.preparation, reporter), self.preparation) for table in tests]
-        self.test = [tuple(map(torch.cat, zip(*pairs, strict=True)))] if pairs else None
+        self.test = [(torch.cat([x for x, _ in pairs]), torch.cat([y for _, y in pairs]))] if pairs else None
 
     def compare(self, run: Run) -> dict[str, SiteOutcome]:
         """Scores the federated model and each site's lone one on the rows that the site held out."""
