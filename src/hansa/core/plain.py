@@ -34,7 +34,7 @@ def from_plain(type_: Type, plain: Any) -> Any:
     if isinstance(type_, OpaqueType):
         try:
             return _form(type_).read(plain)
-        except (TypeError, ValueError):
+        except (IndexError, TypeError, ValueError):
             raise InputError(f"a value should be {type_}") from None
     if isinstance(type_, TensorType) and isinstance(plain, Tensor):
         return conform(type_, plain, "a value")

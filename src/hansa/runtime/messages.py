@@ -7,6 +7,7 @@ from typing import Annotated, Any, NamedTuple, Self
 import msgspec
 
 from hansa.errors import InputError
+from hansa.wire.codec import MISFITS
 
 MANIFEST, RESULT = "manifest", "result"  # the announcements of every run
 TRAIN, VALIDATION = "train", "validation"  # the usual names of a site's data
@@ -67,5 +68,5 @@ class Outcome(enum.IntEnum):
 def parsed(plain: Any, kind: Any) -> Any:
     try:
         return msgspec.convert(plain, kind)
-    except msgspec.ValidationError:
+    except MISFITS:
         raise InputError("the message has the wrong structure") from None

@@ -13,7 +13,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar, overload
 import msgspec
 
 from hansa.manifest import IN_TRANSIT, Flow
-from hansa.wire.codec import MessageError
+from hansa.wire.codec import MISFITS, MessageError
 
 T = TypeVar("T")
 M = TypeVar("M", bound="Message")
@@ -74,7 +74,7 @@ def to_plain(value: Any) -> Any:
 def from_plain(plain: Any, kind: Any, peer: str) -> Any:
     try:
         return msgspec.convert(plain, kind)
-    except msgspec.ValidationError:
+    except MISFITS:
         raise MessageError(f"{peer} sent a message that does not belong here; use the same version of Hansa") from None
 
 
@@ -85,6 +85,16 @@ def nothing_more(peer: str) -> MessageError:
 def run_to_end(coroutine: Coroutine[Any, Any, T]) -> T:
     """Is `asyncio.run`, also in a notebook, which has a loop of its own."""
     if asyncio._get_running_loop() is None:
-        return asyncio.run(coroutine)
+        return _run(coroutine)
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(asyncio.run, coroutine).result()
+        return thread.submit(_run, coroutine).result()
+
+
+def _run(coroutine: Coroutine[Any, Any, T]) -> T:
+    """`asyncio.run` would put off Ctrl-C until the next wait, and a part that computes may have none for long."""
+    with asyncio.Runner() as runner:
+        try:
+            return runner.get_loop().run_until_complete(coroutine)
+        except KeyboardInterrupt:
+            runner.get_loop().set_exception_handler(lambda *_: None)  # or each task that it passed would report it
+            raise

@@ -20,6 +20,9 @@ from torch import Tensor
 from hansa.errors import HansaError
 from hansa.wire.limits import MAX_DEPTH, MAX_HEADER, MAX_RANK
 
+# What `msgspec.convert` raises for a decoded value. Where a record is due, it indexes a tensor by the fields' names.
+MISFITS = (msgspec.ValidationError, IndexError, TypeError)
+
 _ALIGNMENT = 16
 _PREFIX = 8
 _DTYPES = {

@@ -13,7 +13,7 @@ import msgspec
 from hansa.errors import HansaError, InputError
 from hansa.manifest import Manifest
 from hansa.wire.channel import Part
-from hansa.wire.codec import MessageError
+from hansa.wire.codec import MISFITS, MessageError
 from hansa.wire.connection import Connection, GoneError, OutageError, persist
 from hansa.wire.identity import Identity
 from hansa.wire.limits import MAX_UNSIZED, PIECE
@@ -52,7 +52,7 @@ def parties_at(url: str, identity: Identity, *, patience: float | None = None) -
     """Asks the listener who takes part. That is only its word, so show the answer to the user."""
     with closing(Connection(url, identity.client_context())) as connection:
         manifest = persist(partial(_manifest_at, connection), lambda: patience)
-    with suppress(msgspec.ValidationError):
+    with suppress(*MISFITS):
         parties = msgspec.convert(msgspec.convert(manifest, Manifest).parties, list[str])
         if len(parties) > 1 and all(map(str.isprintable, parties)):
             return parties
@@ -97,9 +97,10 @@ class _Attendant(Side[T]):
     def _talk(self) -> None:
         with closing(self._connection):
             try:
-                while not (self._is_closed or self.is_done):
+                while not self._is_closed:
                     with suppress(GoneError):
-                        self._converse(key := SessionKey(self._identity, self.manifest.fingerprint), self._enter(key))
+                        key = SessionKey(self._identity, self.manifest.fingerprint)
+                        self._converse(key, self._enter(key))
                         return
                     self.end_session()
             except Exception as error:
@@ -117,9 +118,10 @@ class _Attendant(Side[T]):
                 raise OutageError(f"{listener} is waiting for {', '.join(missing)}")
             return admission
 
-        if stop := (admission := persist(knock, self.patience)).stop:
+        admission = persist(knock, self.patience)
+        if admission.stop and not admission.cards.keys() >= set(dialling):  # in a session, it follows the messages
             self._leave()
-            raise stop.as_error()
+            raise admission.stop.as_error()
         seals = {party: key.seal_for(party, admission.cards[party]) for party in others}
         with self.monitor.changing():
             self.session = Session(self.own, self.manifest, self.monitor, seals)
