@@ -35,6 +35,7 @@ def test_ids_stay_text_and_each_counts_once(listing, tmp_path):
     result = hansa("psi", bank, shop, "--id", "customer", "--id", "client", "--out", "common.csv")
     assert result.out == "Common ids: 4 (bank has 8, shop has 9)\n"
     assert read(tmp_path / "common.csv") == [{"customer": id} for id in ["NA", "a", "café", "x,y"]]
+    assert "'8.0' looks formatted" in result.err
     assert "bank.csv, line 5, column 'customer': 'a' is in an earlier row too" in result.err
     assert "line 6, column 'customer': an empty cell is no id, so the row matches nothing (the first of 3" in result.err
 

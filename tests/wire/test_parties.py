@@ -1,7 +1,9 @@
 """Channels between parties over loopback TLS."""
 
 import asyncio
+import gc
 import json
+import signal
 import threading
 from concurrent.futures import Future
 from contextlib import closing
@@ -216,16 +218,14 @@ def test_after_a_restart_every_part_starts_again_and_hears_nothing_stale(three, 
 
 @pytest.mark.parametrize("victim", NAMES[:2])
 def test_a_party_with_its_result_does_not_wait_for_ever(two, monkeypatch, victim):
-    monkeypatch.setattr(side, "LINGER_SECONDS", 0.1)
-    monkeypatch.setattr(hosting, "FAREWELL_SECONDS", 0.1)
-    monkeypatch.setattr(hosting, "POLL_SECONDS", 0.7)
-
     async def finishing(peers):
         await peers[victim].send(Values(0))
         return "finished"
 
     async def dying(peers):
         await listening(peers)
+        for module, name in [(side, "LINGER_SECONDS"), (hosting, "FAREWELL_SECONDS"), (hosting, "POLL_SECONDS")]:
+            monkeypatch.setattr(module, name, 0.1)
         raise Killed
 
     assert set(two.run(**{name: dying if name == victim else finishing for name in NAMES[:2]}).values()) == {
@@ -271,6 +271,33 @@ def test_waiting_for_a_party_that_has_returned_is_an_error(two):
     assert "shop, which has finished" in str(two.run(**parts)["bank"])
     with pytest.raises(MessageError, match="shop, which has finished"):
         in_memory(parts)
+
+
+@pytest.mark.parametrize("where", ["alone", "in memory", *NAMES[:2]])
+def test_one_interrupt_ends_a_part_that_never_waits_and_asyncio_says_nothing(two, caplog, where):
+    went_on, log = [], two.folder / "sent.jsonl"
+
+    async def interrupted(peers):
+        signal.raise_signal(signal.SIGINT)
+        went_on.append(True)
+
+    plays = {
+        "alone": lambda: in_memory({"bank": interrupted}),
+        "in memory": lambda: in_memory({"bank": listening, "shop": interrupted, "clinic": listening}),
+        "bank": lambda: host(interrupted, two.identity("hub"), f"127.0.0.1:{two.port}", two.manifest, log),
+        "shop": lambda: attend(interrupted, two.url(), two.identity("shop"), two.manifest, log),
+    }
+    others = [two.start(name, chatting(1)) for name in NAMES[:2] if where in NAMES and name != where]
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            plays[where]()
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    gc.collect(1)
+    assert not went_on and not [record for record in caplog.records if record.name == "asyncio"]
+    for other in others:  # which has waited, as after a kill
+        assert two.start(where, chatting(1)).result(WAIT) and other.result(WAIT)
 
 
 def test_another_job_another_party_and_bad_frames_are_refused_and_the_run_goes_on(two):

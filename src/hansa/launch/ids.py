@@ -17,6 +17,9 @@ from hansa.errors import InputError
 
 _NO_ID = pl.Series([*MISSING, *DASHES]).implode()
 _ROUNDED = r"^[0-9](?:[.,][0-9]+)?[eE]\+[0-9]{2}$"  # as a spreadsheet shows a long number
+_FORMATTED = (
+    r"^[0-9]{1,3}(?:,[0-9]{3})+$|^[0-9]+\.0+$|[\uff01-\uff5e\p{Cf}]"  # 1,007 or 7.0, or wide or invisible signs
+)
 _TINY = 0.01  # of the smallest party's ids
 _SAMPLE = 1000
 
@@ -76,6 +79,7 @@ def ids_in(batches: Iterable[Table], column: str, *, repeats: bool = False) -> I
         (stands_for_none & ~is_blank, "is taken for an id; empty the cell if it stands for none"),
         (is_repeat, "is in an earlier row too, and counts as one id"),
         (text.str.contains(_ROUNDED), "looks like a number that a spreadsheet has rounded; export ids as text"),
+        (text.str.contains(_FORMATTED), "looks formatted, and matches only an id that is spelled just so"),
     ]
     notices = [f"{_first(found, source, rows)} {words}{_among(rows)}" for rows, words in remarks if rows.any()]
     return Ids(source, found.name, cells, notices)

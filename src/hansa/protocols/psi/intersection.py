@@ -58,7 +58,7 @@ async def _lead(peers: Peers, ids: Sequence[str], progress: Progress | None) -> 
         is_common[places[name][common]] = True
         await peer.send(CommonPlaces(torch.from_numpy(np.packbits(is_common))))
     pairs = {name: int((found >= 0).sum()) for name, found in places.items()}
-    return Overlap(sorted(ids[place] for place in common), len(common), sizes, pairs)
+    return Overlap(sorted(ids[place] for place in common.tolist()), len(common), sizes, pairs)
 
 
 async def _under_both_keys(
@@ -86,7 +86,7 @@ async def _follow(lead: Channel, ids: Sequence[str], progress: Progress | None) 
         await lead.send(TwiceBlindedIds(packed(await _blind_again(lead, len(range(size)[batch]), key, blinder))))
     bits = unpacked((await lead.receive(CommonPlaces)).bits, -(-len(ids) // 8), np.dtype("V1"), lead.peer)
     common = order[np.unpackbits(bits.view(np.uint8), count=len(ids)).astype(bool)]
-    return Overlap(sorted(ids[place] for place in common), len(common), {lead.peer: size})
+    return Overlap(sorted(ids[place] for place in common.tolist()), len(common), {lead.peer: size})
 
 
 async def _swap_sizes(peer: Channel, size: int) -> int:

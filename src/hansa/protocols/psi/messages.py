@@ -18,33 +18,33 @@ _HEADER = 256
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=MAX_IDS)]
 
 
-class NumberOfIds(Message):
+class NumberOfIds(Message, frozen=True):
     count: Count
 
 
-class BlindedIds(Message):
+class BlindedIds(Message, frozen=True):
     points: Tensor
 
 
-class TwiceBlindedIds(Message):
+class TwiceBlindedIds(Message, frozen=True):
     tags: Tensor
 
 
-class CommonPlaces(Message):
+class CommonPlaces(Message, frozen=True):
     """One bit for each of the points that the recipient sent."""
 
     bits: Tensor
 
 
-class NumberInCommon(Message):
+class NumberInCommon(Message, frozen=True):
     count: Count
 
 
-class BlindedDigest(Message):
+class BlindedDigest(Message, frozen=True):
     points: Tensor
 
 
-class Alignment(Message):
+class Alignment(Message, frozen=True):
     is_shared: bool
 
 
