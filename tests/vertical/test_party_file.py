@@ -108,8 +108,13 @@ ALIASES = "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" 
         ("role: !!python/name:len", "not valid YAML"),
         ("role: 2020-13-01", "not valid YAML"),
         ("", "has the keys"),
+        ("role: !!bool maybe", "not valid YAML"),
+        (r'role: "\U00110000"', "not valid YAML"),
+        (r'role: "\ud800"', "line 1 has an escape"),
+        ("role: 1" + ":1" * 1000, "1,000 digits"),
+        (f"a: &a {'x' * 2**19}\nb: [*a, *a]", "aliases written out"),
     ],
-    ids=range(8),
+    ids=range(13),
 )
 def test_files_past_the_limits_are_refused(tmp_path, text, words):
     (tmp_path / "p.yaml").write_text(text)

@@ -17,6 +17,8 @@ from hansa.errors import InputError
 from hansa.launch.job_file import VERSION, JobFile, TableFile
 from hansa.yaml_files import read_yaml
 
+_PATHS = ("code", "sources", "start", "sites", "validation", "test")  # where a:b is a file, and no "module:name"
+
 
 def read_job(path: Path) -> JobFile:
     """Reads a job file. Its paths, which count from its own folder, are made absolute."""
@@ -37,10 +39,16 @@ def parse_job(settings: Any) -> JobFile:
 
 
 def as_yaml(job: JobFile) -> bytes:
-    settings = {key: setting for key, setting in msgspec.to_builtins(job).items() if setting != {}}
+    settings = {key: part for key, part in msgspec.to_builtins(job).items() if part or key != "simulator"}
     if job.table:  # written out, so that the job means the same if the default changes
         settings["table"]["held_out"] = job.table.held_out
-    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, encoding="utf-8")
+    return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True, encoding="utf-8")
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        """Unless it is escaped, a line break such as U+0085 is read back as a space."""
+        return super().represent_scalar(tag, value, style if value.isprintable() else '"')
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
@@ -85,12 +93,14 @@ def anchored(job: JobFile, folder: Path) -> JobFile:
     """Makes every path absolute and names the sites, so that the job means the same from anywhere."""
 
     def absolute(path: str) -> str:
-        return os.path.abspath(folder / Path(path).expanduser())  # noqa: PTH100 (a link keeps its own name)
+        """Unlike with pathlib, a link keeps its own name, and so does ~a.csv where no user is called that."""
+        return os.path.abspath(folder / os.path.expanduser(path))  # noqa: PTH100, PTH111
 
     def located(entry: str | TableFile) -> str | TableFile:
         return absolute(entry) if isinstance(entry, str) else replace(entry, file=absolute(entry.file))
 
-    code = absolute(job.code or ".") if references(msgspec.to_builtins(job)) else None
+    parts = {key: part for key, part in msgspec.to_builtins(job).items() if key not in _PATHS}
+    code = absolute(job.code or ".") if references(parts) else None
     job = replace(job, code=code, sources=list(map(absolute, job.sources)), start=job.start and absolute(job.start))
     if not (job.table or job.load):
         return job

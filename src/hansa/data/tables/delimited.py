@@ -61,10 +61,12 @@ def _blocks(path: Path, encoding: str, size: int) -> Iterator[str]:
     """Yields whole lines, each ending in a line feed."""
     try:
         with path.open(encoding=encoding) as file:
-            while block := file.read(size) + file.readline(MAX_ROW_CHARACTERS):
+            start = file.read(1).removeprefix("\ufeff")
+            while block := start + file.read(size) + file.readline(MAX_ROW_CHARACTERS):
                 if "\0" in block:
                     raise UnicodeError
-                yield block.removeprefix("\ufeff").removesuffix("\n") + "\n"
+                start = ""
+                yield block.removesuffix("\n") + "\n"
     except UnicodeError:
         raise InputError(
             f"{path} is not {encoding.upper()} text, Parquet or xlsx; save it as one of those, "
