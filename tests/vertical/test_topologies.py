@@ -213,7 +213,7 @@ def pangu(files):
     [
         ("minimal", minimal, {}),
         ("wide-and-deep", wide_and_deep, {"leader": {"label_dp": 1}}),
-        ("pangu", pangu, {"embedding": {"embedding_dp": 10 * (5 * 8) * 5 / 2}}),
+        ("pangu", pangu, {"embedding": {"embedding_dp": 25 * (5 * 8) * 5 / 2}}),
     ],
 )
 def test_the_real_federations_train(folder, make, privacy):
@@ -222,7 +222,7 @@ def test_the_real_federations_train(folder, make, privacy):
     parties = [party for own in organisations.values() for party in (own if isinstance(own, list) else [own])]
     weights = [weight for party in parties for weight in party.network.parameters()]
     before = copy.deepcopy(weights)
-    run = Federation(organisations, batch_size=16).run(data, 10)
+    run = Federation(organisations, batch_size=16).run(data, 25)
     assert run.history[-1].loss < run.history[0].loss
     assert not any(map(torch.equal, weights, before))
     assert run.privacy == privacy
