@@ -26,6 +26,7 @@ from hansa.wire.parties.side import Side
 T = TypeVar("T")
 
 _BEAT_SECONDS = 0.5
+_BREATH_SECONDS = 0.0003  # a part that has sent is mostly about to wait for the answer, and one call can do both
 _REPORT_SECONDS = 30.0  # for which a party that has failed tries to say so
 _LEAST_PIECE = 2**13
 
@@ -144,10 +145,11 @@ class _Attendant(Side[T]):
             self.monitor.wait(
                 lambda: line.sendable or session.is_waiting or self._stop or self._is_closed, _BEAT_SECONDS
             )
+            self.monitor.wait(lambda: session.is_waiting, _BREATH_SECONDS)
 
     def _call(self, key: SessionKey, session: Session, line: Line) -> Reply:
         """The listener holds the call only while the part waits too. So a message and its answer take one request."""
-        with self.monitor.changing():
+        with self.monitor.lock:
             number, is_last = next(self._numbers), line.sendable <= self._piece
             ending = self._stop.code if self._stop and is_last else "returned" if session.has_returned else None
             waits = session.is_waiting and is_last
@@ -159,7 +161,7 @@ class _Attendant(Side[T]):
             self._piece = max(self._piece // 2, _LEAST_PIECE)  # until pieces fit between the cuts of a poor link
             raise
         finally:
-            with self.monitor.changing():
+            with self.monitor.lock:
                 self._held = None
         self._piece = min(self._piece * 2, PIECE)
         return read_frame(content, Reply)
@@ -169,7 +171,7 @@ class _Attendant(Side[T]):
         with closing(self._waking):
             while not self._is_closed:
                 self.monitor.wait(lambda: self._is_closed or (self._held and self._held[1].written > self._held[2]))
-                with self.monitor.changing():
+                with self.monitor.lock:
                     held, self._held = self._held, None
                 if held:
                     with suppress(HansaError):  # the call ends by itself in a moment

@@ -197,7 +197,7 @@ class _Host(Side[T]):
 
         if call.waits:
             await self.monitor.until(has_news, POLL_SECONDS)
-        with self.monitor.changing():
+        with self.monitor.lock:
             # What a party sent before it stopped may tell the others more than its code does, so it comes first.
             return Reply(line.delivery(call.most), self._all_returned, None if line.sendable else self.stop)
 

@@ -11,15 +11,18 @@ Condition: TypeAlias = Callable[[], object]
 
 
 class Monitor:
-    """Conditions are tested by whoever makes a change, so that nobody is woken for nothing."""
+    """Conditions are tested by whoever makes a change, so that nobody is woken for nothing.
+
+    `lock` alone will do for reading, and for a change that nobody waits for.
+    """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._waiting: dict[Future[None], Condition] = {}
 
     @contextmanager
     def changing(self) -> Iterator[None]:
-        with self._lock:
+        with self.lock:
             yield
             for future in [future for future, holds in self._waiting.items() if future.cancelled() or holds()]:
                 del self._waiting[future]
@@ -39,7 +42,7 @@ class Monitor:
                     await asyncio.wrap_future(future)
 
     def _when(self, condition: Condition) -> Future[None] | None:
-        with self._lock:
+        with self.lock:
             if condition():
                 return None
             future: Future[None] = Future()

@@ -62,7 +62,7 @@ class Session:
     async def until(self, condition: Condition) -> None:
         while True:
             await self.monitor.until(lambda: condition() or self.is_over or self.failure)
-            with self.monitor.changing():
+            with self.monitor.lock:
                 if self.is_over:
                     raise asyncio.CancelledError
                 if condition():
@@ -102,9 +102,9 @@ class _End:
         try:
             await session.until(lambda: pipe.is_ready)
         finally:
-            with session.monitor.changing():
+            with session.monitor.lock:
                 session.awaited.remove(pipe)
-        with session.monitor.changing():
+        with session.monitor.lock:
             if pipe.next_size > pipe.most_bytes:
                 raise MessageError(f"{self.peer} sent a larger message than the manifest allows")
             return pipe.take()
