@@ -13,6 +13,7 @@ from hansa.learning import work
 from hansa.learning.buffering import Buffering
 from hansa.learning.client import Client, ClientWork, Trained
 from hansa.learning.finalizers import ServerOptimizer, Yogi
+from hansa.learning.settings import Named
 from hansa.local.network import Selection
 from hansa.local.optimizers import Schedule
 from hansa.local.training import LocalTraining
@@ -25,9 +26,7 @@ __all__ = [
 
 def fed_sgd(job: Job, lr: float = 0.1, schedule: Schedule | None = None) -> Job:
     """Clients send one gradient over all their rows, and the server steps (McMahan et al., 2017)."""
-    return replace(
-        job, work=_only(job, work.full_gradient), finalize=ServerOptimizer(partial(optim.SGD, lr=lr), schedule)
-    )
+    return _fed_opt(_with_work(job, "fed_sgd", work.full_gradient), optim.SGD, schedule, lr=lr)
 
 
 def fed_prox(job: Job, mu: float) -> Job:
@@ -38,7 +37,7 @@ def fed_prox(job: Job, mu: float) -> Job:
 
 
 def fed_momentum(job: Job, lr: float = 1.0, momentum: float = 0.9, schedule: Schedule | None = None) -> Job:
-    """FedAvgM (Hsu et al., 2019)."""
+    """Momentum at the server: FedAvgM (Hsu et al., 2019)."""
     return _fed_opt(job, optim.SGD, schedule, lr=lr, momentum=momentum)
 
 
@@ -79,18 +78,18 @@ def fed_buff(
 
 def mime_lite(job: Job) -> Job:
     """Clients step with the state that the server keeps for their optimizer (Karimireddy et al., 2021)."""
-    return replace(job, work=_only(job, work.frozen_optimizer))
+    return _with_work(job, "mime_lite", work.frozen_optimizer)
 
 
 def scaffold(job: Job) -> Job:
     """Control variates correct each client's drift (Karimireddy et al., 2020)."""
-    return replace(job, work=_only(job, work.control_variates))
+    return _with_work(job, "scaffold", work.control_variates)
 
 
-def _only(job: Job, wanted: ClientWork) -> ClientWork:
-    if job.work not in (None, wanted):
+def _with_work(job: Job, name: str, client_work: ClientWork) -> Job:
+    if job.work not in (None, wanted := Named(name, client_work)):
         raise InputError("the job already has client work of its own, and this algorithm would replace it")
-    return wanted
+    return replace(job, work=wanted)
 
 
 def fed_per(job: Job, personal: Selection) -> Job:
@@ -100,7 +99,7 @@ def fed_per(job: Job, personal: Selection) -> Job:
 
 def fed_bn(job: Job) -> Job:
     """Each client keeps its BatchNorm layers to itself (Li et al., 2021)."""
-    return replace(job, personal=_batch_norms)
+    return replace(job, personal=Named("fed_bn", _batch_norms))
 
 
 def _batch_norms(model: nn.Module) -> Iterator[str]:

@@ -40,6 +40,7 @@ def generator(key: int | torch.Tensor) -> np.random.Generator:
 
 def seed_globals(key: int, device: torch.device = CPU) -> None:
     """Seeds the generators that users' code draws from without naming one: dropout, augmentation, shuffling."""
+    key = int(key)  # a seed may be one of NumPy's integers
     torch.default_generator.manual_seed(key)
     random.seed(key)
     np.random.seed(key % 2**32)

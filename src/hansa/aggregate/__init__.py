@@ -1,13 +1,13 @@
-"""Aggregators: how the clients' values become one at the server. See docs/aggregators.md."""
+"""Aggregators: how the clients' values become one at the server."""
 
 from hansa.aggregate.basic import concatenate, ignore_weights, mean, observe, sum
-from hansa.aggregate.bounds import clip, zero
+from hansa.aggregate.bounds import clip, zero, zero_unseen
 from hansa.aggregate.chains import Chain, chain, stage
 from hansa.aggregate.compression import quantise, top_k
 from hansa.aggregate.gathering import geometric_median, krum, median, sample, trimmed_mean
 from hansa.aggregate.gaussian import gaussian, tree_gaussian
 from hansa.aggregate.integers import discretise, modular_clip
-from hansa.aggregate.order import Aggregator
+from hansa.aggregate.order import Aggregator as Aggregator
 from hansa.aggregate.private_quantile import PrivateQuantile
 from hansa.aggregate.quantiles import Quantile
 from hansa.aggregate.recipes import compressed, private, private_secure, robust, secure
@@ -16,38 +16,9 @@ from hansa.aggregate.secure_sums import secure_modular_sum, secure_sum
 from hansa.aggregate.skellam import skellam
 
 __all__ = [
-    "Aggregator",
-    "Chain",
-    "PrivateQuantile",
-    "Quantile",
-    "chain",
-    "clip",
-    "compressed",
-    "concatenate",
-    "dft",
-    "discretise",
-    "gaussian",
-    "geometric_median",
-    "hadamard",
-    "ignore_weights",
-    "krum",
-    "mean",
-    "median",
-    "modular_clip",
-    "observe",
-    "private",
-    "private_secure",
-    "quantise",
-    "robust",
-    "sample",
-    "secure",
-    "secure_modular_sum",
-    "secure_sum",
-    "skellam",
-    "stage",
-    "sum",
-    "top_k",
-    "tree_gaussian",
-    "trimmed_mean",
-    "zero",
+    "Chain", "PrivateQuantile", "Quantile",
+    "chain", "clip", "compressed", "concatenate", "dft", "discretise", "gaussian", "geometric_median", "hadamard",
+    "ignore_weights", "krum", "mean", "median", "modular_clip", "observe", "private", "private_secure", "quantise",
+    "robust", "sample", "secure", "secure_modular_sum", "secure_sum", "skellam", "stage", "sum", "top_k",
+    "tree_gaussian", "trimmed_mean", "zero", "zero_unseen",
 ]  # fmt: skip

@@ -1,14 +1,18 @@
-"""A job's settings in plain values, to tell whether a stored run is of the same job."""
+"""A job's settings in plain values, to tell whether a stored run, or another party's job, is the same.
+
+No internal function or class is named in them, so that renaming one leaves every stored run able to go on.
+"""
 
 import dataclasses
 import hashlib
 import inspect
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from functools import partial
 from typing import Any
 
 import msgspec
+import numpy as np
 import torch
 from torch import nn
 
@@ -23,14 +27,31 @@ _OPTIMIZER_SETTINGS = ("lr", "momentum", "betas", "weight_decay")
 _MOST_ENTRIES = 1000
 
 
+@dataclasses.dataclass(frozen=True)
+class Named:
+    """An internal function that a job holds, and the public name under which it is stored."""
+
+    name: str
+    function: Callable[..., Any]
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.function(*arguments)
+
+
 def describe(setting: Any) -> Any:
     """Functions and classes are described by name only. A default is left out, so that new settings can be added."""
     if setting is None or isinstance(setting, bool | int | str):
         return setting
     if isinstance(setting, float):
         return repr(float(setting)) if setting - setting else float(setting)
-    if isinstance(setting, torch.Tensor):
+    if isinstance(setting, np.generic):
+        return describe(setting.item())
+    if isinstance(setting, torch.Tensor | np.ndarray):
         return describe(setting.flatten()[:_MOST_ENTRIES].tolist())
+    if isinstance(setting, torch.dtype):
+        return str(setting)
+    if isinstance(setting, Named):
+        return setting.name
     if isinstance(setting, nn.Module):  # a loss
         given = {name: getattr(setting, name) for name in _LOSS_SETTINGS if hasattr(setting, name)}
         return {"": type(setting).__name__} | describe(given)
@@ -44,10 +65,18 @@ def describe(setting: Any) -> Any:
         return {str(name): describe(part) for name, part in setting.items()}
     if isinstance(setting, tuple | list):
         return [describe(part) for part in setting]
+    if isinstance(setting, Set):
+        return sorted(map(describe, setting), key=str)
     if dataclasses.is_dataclass(type(setting)):
-        parts = {field: describe(getattr(setting, field.name)) for field in dataclasses.fields(setting) if field.init}
-        return {"": type(setting).__name__} | {f.name: part for f, part in parts.items() if part != describe(f.default)}
+        return _describe_record(setting)
     return (setting if inspect.isroutine(setting) or inspect.isclass(setting) else type(setting)).__name__
+
+
+def _describe_record(record: Any) -> dict[str, Any]:
+    """Hansa's own records are told apart by their place and their fields."""
+    kind = {} if type(record).__module__.startswith("hansa.") else {"": type(record).__name__}
+    parts = {field: describe(getattr(record, field.name)) for field in dataclasses.fields(record) if field.init}
+    return kind | {field.name: part for field, part in parts.items() if part != describe(field.default)}
 
 
 def describe_job(job: Any, network: Network) -> dict[str, Any]:
