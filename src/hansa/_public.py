@@ -1,9 +1,7 @@
-"""Everything that `import hansa` offers."""
+"""What `import hansa` offers beside the language of computations."""
 
 from hansa import errors
-from hansa.aggregate import stage
-from hansa.core import language
-from hansa.core.language import *  # noqa: F403
+from hansa.core.secrecy import Secure
 from hansa.data import partition
 from hansa.errors import *  # noqa: F403
 from hansa.job import Job
@@ -19,8 +17,7 @@ from hansa.runtime.simulator import Simulator
 from hansa.site import Joined, Site
 from hansa.wire.identity import Identity, provision
 
-__all__ = ["Evaluation", "Job", "LocalTraining", "Record", "Run", "ServerOptimizer", "Simulator", "partition", "stage"]
+__all__ = ["Evaluation", "Job", "LocalTraining", "Record", "Run", "ServerOptimizer", "Simulator", "partition"]
 __all__ += ["Coordinator", "Identity", "Joined", "Manifest", "Site", "provision"]
-__all__ += ["Ledger", "Privacy"]
-__all__ += language.__all__
+__all__ += ["Ledger", "Privacy", "Secure"]
 __all__ += errors.__all__

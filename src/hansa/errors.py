@@ -6,7 +6,7 @@ __all__ = [
 
 
 class HansaError(Exception):
-    """The base of every error below."""
+    """The base of every error that Hansa raises on purpose."""
 
 
 class InputError(HansaError, ValueError):
@@ -32,18 +32,20 @@ class ClientInputError(ClientError, InputError):
 class NoClientsError(HansaError):
     """Every client of a cohort dropped out or was refused, so there is nothing to aggregate."""
 
-    def __init__(self, message: str, absent: dict[str, str]) -> None:
+    def __init__(self, message: str, absent: dict[str, str] | None = None) -> None:
         super().__init__(message)
-        self.absent = absent
+        self.absent = absent or {}
 
 
 class StoppedError(HansaError):
     """At a site: the coordinator ended the run before it was done."""
 
 
-def require_count(name: str, value: object, least: int = 1) -> None:
+def require_count(name: str, value: object, least: int = 1, most: float = float("inf")) -> None:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
         raise InputError(f"`{name}` must be a whole number of at least {least}, not {value!r}")
+    if value.__index__() > most:
+        raise InputError(f"`{name}` must be at most {most}, not {value!r}")
 
 
 def require_between(name: str, value: object, low: float, high: float = float("inf"), *, ends: str = "[)") -> None:

@@ -12,18 +12,9 @@ from typing import Any, TypeAlias
 import optree
 
 __all__ = [
-    "Struct",
-    "elements",
-    "flatten",
-    "has_field",
-    "map",
-    "names",
-    "pack_as",
-    "same_structure",
-    "to_dict",
-    "to_dict_or_tuple",
-    "update",
-]
+    "Struct", "elements", "flatten", "has_field", "map", "names", "pack_as", "same_structure", "to_dict",
+    "to_dict_or_tuple", "update",
+]  # fmt: skip
 
 Tree: TypeAlias = Any
 Element: TypeAlias = tuple[Any, Any]  # a name, or None, and a value
@@ -53,10 +44,12 @@ class Struct:
 
     @classmethod
     def named(cls, /, **values: Any) -> Struct:
+        """Makes one whose elements all have names."""
         return cls(values.items())
 
     @classmethod
     def unnamed(cls, *values: Any) -> Struct:
+        """Makes one whose elements have no names."""
         return cls((None, value) for value in values)
 
     @classmethod
@@ -181,10 +174,12 @@ def _build_record(kind: Any, pairs: Sequence[Element]) -> Tree:
 
 
 def names(container: Tree) -> list[str]:
+    """Lists the names of those elements that have one."""
     return [name for name, _ in elements(container) if name is not None]
 
 
 def has_field(container: Tree, name: str) -> bool:
+    """Says whether an element has this name."""
     return name in names(container)
 
 

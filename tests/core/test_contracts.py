@@ -2,22 +2,22 @@ import pytest
 import torch
 
 import hansa
-from hansa import (
-    CLIENTS,
-    AtClients,
-    AtServer,
+from hansa import CLIENTS, AtClients, AtServer, Rows, core
+from hansa.core import (
+    ClientResult,
     IterativeProcess,
+    LearningOutput,
     MeasuredProcess,
     OpaqueType,
     Output,
-    Rows,
     SequenceType,
-    core,
+    TensorType,
+    as_type,
+    types,
 )
-from hansa.core import ClientResult, LearningOutput, types
 from hansa.core.computation import define
 
-F, N = hansa.TensorType(torch.float32), hansa.TensorType(torch.int64)
+F, N = TensorType(torch.float32), TensorType(torch.int64)
 S, C, DATA = AtServer(F), AtClients(F), AtClients(SequenceType(F))
 NOTHING = AtServer(())
 
@@ -25,13 +25,13 @@ NOTHING = AtServer(())
 def made_up(type_):
     """Gives a value of any type."""
     return types.fill(
-        hansa.as_type(type_), lambda leaf: hansa.eval(list, types.placement_of(leaf), returns=types.member_of(leaf))
+        as_type(type_), lambda leaf: hansa.eval(list, types.placement_of(leaf), returns=types.member_of(leaf))
     )
 
 
 def typed(*parameters, returns):
     """Makes a computation with the given signature."""
-    named = {f"p{index}": hansa.as_type(type_) for index, type_ in enumerate(parameters)}
+    named = {f"p{index}": as_type(type_) for index, type_ in enumerate(parameters)}
     return define(lambda *_: made_up(returns), named)
 
 

@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from hansa import as_type, tree
+from hansa import tree
+from hansa.core import as_type
 from hansa.core.blocks import Product, Term
 from hansa.core.columns import Listed, Same, Scaled, Stacked, Zipped
 from hansa.core.reducers import Sum

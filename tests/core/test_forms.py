@@ -7,7 +7,16 @@ from torch.testing import assert_close
 
 import hansa
 from hansa import CLIENTS, SERVER, AtClients, AtServer, Rows, aggregate
-from hansa.core import BroadcastForm, FormError, MapReduceForm, PerClient, WithdrawnError
+from hansa.core import (
+    BroadcastForm,
+    FormError,
+    MapReduceForm,
+    MeasuredProcess,
+    Output,
+    PerClient,
+    WithdrawnError,
+    as_type,
+)
 from hansa.errors import ClientError, DefinitionError, InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore:secure sums are simulated")
@@ -32,7 +41,7 @@ def assert_survives_the_round_trip(process, data, held=None):
     back = form.to_process()
     assert back.initialize.signature.equivalent(process.initialize.signature)
     assert back.next.signature.equivalent(process.next.signature)
-    assert (isinstance(back, hansa.MeasuredProcess), back.bytes_sent) == (True, process.bytes_sent)
+    assert (isinstance(back, MeasuredProcess), back.bytes_sent) == (True, process.bytes_sent)
     states = [process.initialize(), back.initialize(), form.initialize()]
     for _ in range(3):
         expected, *others = (
@@ -97,7 +106,7 @@ def test_aggregators_survive_the_round_trip(aggregator):
     process = aggregator.process(torch.zeros(6), weighted=False)
     back = MapReduceForm.from_process(process).to_process()
     data = torch.randn(5, 6, generator=torch.Generator().manual_seed(0))
-    expected = found = hansa.Output(process.initialize(), None, None)
+    expected = found = Output(process.initialize(), None, None)
     for _ in range(3):
         expected, found = process.next(expected.state, data), back.next(found.state, data)
         assert_close(found, expected)
@@ -232,7 +241,7 @@ def test_a_form_written_by_hand_becomes_a_process():
         ("report", local(lambda total: 0, total=F), "`update` must take"),
         ("max_input", None, "`max_input` is an integer"),
         ("update", local(lambda limit, sums: (0, 0), limit=F, sums=(F, (), N, ())), "must return the state"),
-        ("result_type", hansa.as_type([S]), "`result_type`"),
+        ("result_type", as_type([S]), "`result_type`"),
     ],
 )
 def test_the_types_of_a_form_must_chain(name, function, message):

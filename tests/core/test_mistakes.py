@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import hansa
-from hansa import CLIENTS, SERVER, AtClients, AtServer, OpaqueType, Rows, SequenceType
+from hansa import CLIENTS, SERVER, AtClients, AtServer, Rows
+from hansa.core import MeasuredProcess, OpaqueType, SequenceType
 from hansa.errors import DefinitionError, PlacementError
 
 F = torch.float32
@@ -99,7 +100,7 @@ def test_a_mistake_is_raised_at_its_own_line(kind, mistake, message):
         mistake(SimpleNamespace(**dict(zip(PARAMETERS, values, strict=True))))
 
     with pytest.raises(TypeError, match=message) as caught:
-        hansa.MeasuredProcess.traced(body, PARAMETERS)
+        MeasuredProcess.traced(body, PARAMETERS)
     assert type(caught.value) is kind
     assert str(caught.value).startswith(f"{__file__}:{mistake.__code__.co_firstlineno}: ")
 

@@ -8,8 +8,10 @@ from torch import tensor
 from torch.testing import assert_close
 
 import hansa
-from hansa import CLIENTS, SERVER, AtClients, AtServer, Rows, Struct
+from hansa import CLIENTS, SERVER, AtClients, AtServer, Rows
+from hansa.core import SequenceType, as_type
 from hansa.errors import ClientError, InputError, NoClientsError
+from hansa.tree import Struct
 
 F = torch.float32
 Pair = namedtuple("Pair", ["a", "b"])
@@ -29,7 +31,7 @@ def test_broadcast_gives_every_client_the_same_value():
     assert [list(part) for part in shifted(10.0, [1.0, 2.0])] == [[10, 10], [11, 12]]
 
 
-@pytest.mark.parametrize("place", [AtServer, AtClients, hansa.as_type])
+@pytest.mark.parametrize("place", [AtServer, AtClients, as_type])
 def test_map_keeps_the_placement_and_finds_the_type(place):
     mapped = hansa.computation(x=place(torch.zeros(3)))(lambda x: hansa.map(lambda x: {"top": x.argmax()}, x))
     assert mapped.result == place({"top": torch.int64})
@@ -147,7 +149,7 @@ def test_is_finite_and_a_factor_of_zero_remove_bad_values():
     assert list(cleaned([2.0, math.nan, -math.inf])) == [2, 0, 0]
 
 
-@pytest.mark.parametrize("place", [AtServer, hansa.as_type])
+@pytest.mark.parametrize("place", [AtServer, as_type])
 def test_upcast_gives_the_known_answer(place):
     doubled = hansa.computation(x=place(Struct.named(a=tensor([1, 2]), b=3)))(lambda x: x * 2)
     result = doubled(Struct.named(a=[1, 2], b=3))
@@ -237,3 +239,28 @@ def test_a_function_made_in_a_loop_keeps_its_own_turns_values():
         return [hansa.sum(hansa.map(lambda x: x[:, column].sum(), rows)) for column in range(3)]  # noqa: B023
 
     assert by_column([[[1.0, 2.0, 3.0]]]) == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda times, x, items: hansa.sum(hansa.eval(times(lambda: torch.ones(())), CLIENTS)),
+        lambda times, x, items: hansa.fold(x, 0.0, torch.add, torch.add, times(torch.clone)),
+        lambda times, x, items: hansa.sum(hansa.upcast(times(torch.mul), x, 1.0)),
+        lambda times, x, items: hansa.sum(hansa.sequence_sum(hansa.sequence_map(times(torch.clone), items))),
+        lambda times, x, items: hansa.sum(hansa.sequence_reduce(times(torch.add), items, 0.0)),
+    ],
+    ids=["eval", "fold", "upcast", "sequence_map", "sequence_reduce"],
+)
+def test_so_does_one_for_any_other_operator(use):
+    @hansa.computation(x=AtClients(torch.float32), items=AtClients(SequenceType(torch.float32)))
+    def multiples(x, items):
+        def times(function):
+            return lambda *values: function(*values) * factor
+
+        results = []
+        for factor in (2, 3):  # noqa: B007
+            results.append(use(times, x, items))
+        return results
+
+    assert multiples([1.0], [[1.0]]) == [2, 3]

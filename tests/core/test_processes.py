@@ -3,7 +3,7 @@ import torch
 
 import hansa
 from hansa import CLIENTS, AtClients, AtServer
-from hansa.core import PerClient
+from hansa.core import PerClient, TensorType
 from hansa.errors import DefinitionError, NoClientsError
 
 F = torch.float32
@@ -126,7 +126,7 @@ def test_a_numbered_name_does_not_take_a_users_own():
 def test_a_slot_of_a_declared_type_may_grow():
     @hansa.process(x=FLOATS)
     def history(x):
-        seen = hansa.state("seen", torch.zeros(0), type=hansa.TensorType(F, (None,)))
+        seen = hansa.state("seen", torch.zeros(0), type=TensorType(F, (None,)))
         seen.set(hansa.map(lambda old, new: torch.cat([old, new]), seen.value, hansa.gather(x)))
 
     assert rounds(history, [1.0], [2.0, 3.0])[-1].state["seen"].tolist() == [1, 2, 3]

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import hansa
-from hansa import AtClients, AtServer, Output, SequenceType
-from hansa.core import Program, Reference, materialize, resolve
+from hansa import AtClients, AtServer
+from hansa.core import Output, Program, Reference, SequenceType, materialize, resolve
 from hansa.errors import DefinitionError, InputError, PlacementError
+from hansa.tree import Struct
 
 F = torch.float32
 
@@ -17,7 +18,7 @@ F = torch.float32
 def running_total(x):
     total = hansa.state("total", 0.0)
     total.set(total.value + hansa.sum(x))
-    hansa.measure(range=hansa.Struct.named(low=hansa.min(x), high=hansa.max(x)))
+    hansa.measure(range=Struct.named(low=hansa.min(x), high=hansa.max(x)))
 
 
 def with_effect(effect):
@@ -46,7 +47,7 @@ def test_references_can_be_passed_to_the_next_call():
             state = output.state
     assert isinstance(output, Output)
     assert isinstance(output.measurements["range"].high, Reference)
-    assert resolve(output) == ({"total": 10}, None, {"range": hansa.Struct.named(low=3, high=4)})
+    assert resolve(output) == ({"total": 10}, None, {"range": Struct.named(low=3, high=4)})
 
 
 def test_a_failure_is_raised_on_leaving_and_by_the_calls_that_depend_on_it():

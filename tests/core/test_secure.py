@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import hansa
+from hansa.core import TensorType, as_type
 from hansa.core.columns import Listed
 from hansa.core.secure import (
     BitwidthSum,
@@ -38,7 +39,7 @@ def test_known_answers(operator, bound, values, total):
 
 def test_the_ring_has_room_for_every_client():
     assert [extra_bits(clients) for clients in (1, 2, 5, 8, 9)] == [0, 1, 3, 3, 4]
-    pair = hansa.as_type(PAIR)
+    pair = as_type(PAIR)
     assert BitwidthSum(pair, [2, 32]).moduli(5) == [2**5, 2**35]
     assert BoundedSum(pair, [5, 8]).moduli(2) == [2**4, 2**5]
     assert ModularSum(pair, [5, 8]).moduli(1000) == [5, 8]
@@ -123,7 +124,7 @@ def test_a_simulated_sum_says_so():
     ],
 )
 def test_any_grouping_gives_the_sum_of_python_integers(case, seed):
-    draw, reducer = random.Random(seed), case.kind(hansa.TensorType(torch.int64), [case.bound])
+    draw, reducer = random.Random(seed), case.kind(TensorType(torch.int64), [case.bound])
     terms = [draw.randrange(*case.terms) for _ in range(20)]
     cuts = [0, *sorted(draw.sample(range(1, 20), 3)), 20]
     totals = [reducer.zero() for _ in range(3)]

@@ -3,7 +3,8 @@ import torch
 from torch.testing import assert_close
 
 import hansa
-from hansa import AtClients, AtServer, SequenceType, TensorType
+from hansa import AtClients, AtServer
+from hansa.core import SequenceType, TensorType, as_type
 from hansa.errors import InputError
 
 F = torch.float32
@@ -13,7 +14,7 @@ def on_sequence(function, element=F, place=AtServer):
     return hansa.computation(items=place(SequenceType(element)))(lambda items: function(items))
 
 
-@pytest.mark.parametrize("place", [AtServer, AtClients, hansa.as_type])
+@pytest.mark.parametrize("place", [AtServer, AtClients, as_type])
 def test_map_works_on_each_element_wherever_the_sequence_is(place):
     lengths = on_sequence(lambda items: hansa.sequence_map(len, items), TensorType(F, (None,)), place)
     assert lengths.result == place(SequenceType(torch.int64))

@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from hansa import AtClients, AtServer, FunctionType, OpaqueType, Rows, SequenceType, Struct, TensorType, as_type
+from hansa import AtClients, AtServer, Rows
+from hansa.core import FunctionType, OpaqueType, SequenceType, TensorType, as_type
 from hansa.core.types import nbytes
 from hansa.errors import DefinitionError, PlacementError
+from hansa.tree import Struct
 
 F, N = TensorType(torch.float32), TensorType(torch.int32)
 Pair = namedtuple("Pair", ["a", "b"])

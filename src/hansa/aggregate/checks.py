@@ -14,12 +14,7 @@ def number(low: float, high: float = math.inf, ends: str = "()") -> Check:
 
 
 def whole(least: int, most: float = math.inf) -> Check:
-    def check(name: str, option: Any) -> None:
-        require_count(name, option, least)
-        if option > most:
-            raise InputError(f"`{name}` must be at most {most}, not {option!r}")
-
-    return check
+    return lambda name, option: require_count(name, option, least, most)
 
 
 def optional(check: Check) -> Check:

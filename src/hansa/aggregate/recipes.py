@@ -1,4 +1,4 @@
-"""Ready-made chains. Each zeroes garbage, clips to a bound that adapts, and then takes the mean."""
+"""Ready-made chains. Each zeroes garbage, clips to a bound that adapts, and then averages."""
 
 from hansa.aggregate.basic import mean
 from hansa.aggregate.bounds import clip, zero, zero_unseen
@@ -23,7 +23,7 @@ def robust(*, zeroing: bool = True, clipping: bool = True, weighted: bool = True
 
 def compressed(*, zeroing: bool = True, clipping: bool = True, weighted: bool = True) -> Chain:
     """Is `robust`, with large tensors sent in 8 bits an entry."""
-    return chain(*_bounds(zeroing, clipping), mean(weighted=weighted), quantise())
+    return chain(robust(zeroing=zeroing, clipping=clipping, weighted=weighted), quantise())
 
 
 def secure(*, zeroing: bool = True, clipping: bool = True, weighted: bool = True) -> Chain:

@@ -28,6 +28,7 @@ class BroadcastForm:
     @classmethod
     @operator
     def from_computation(cls, computation: Computation) -> BroadcastForm:
+        """Cuts a computation where the server's message crosses to the clients."""
         cut = Cut(computation, _SIGNATURE)
         if types.placement_of(computation.result) is not CLIENTS:
             raise FormError(f"the form is for {_SIGNATURE}; this is {computation.signature}")
@@ -38,6 +39,8 @@ class BroadcastForm:
 
     @operator
     def to_computation(self) -> Computation:
+        """Joins the functions into a computation of the server's value and the clients' data."""
+
         def body(state: Value, data: Value) -> Value:
             context = forms.broadcast_context(self.server_context, state)
             return zip_at(forms.call_at_clients(self.client_processing, context, data), CLIENTS)

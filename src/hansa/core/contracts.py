@@ -56,11 +56,15 @@ class SetterError(DefinitionError):
 
 
 class ClientResult(NamedTuple):
+    """What client work gives at each client."""
+
     update: Any
     update_weight: Any
 
 
 class LearningOutput(NamedTuple):
+    """What a round of a learning process gives."""
+
     state: Any
     metrics: Any
 
@@ -88,7 +92,7 @@ class _Part(MeasuredProcess):
 
     @classmethod
     def traced(cls, function: Callable[..., Any], parameters: Mapping[str, Type], seed: int = 0) -> Self:
-        """Also zips a result that is a container of placed values."""
+        """Makes the process from a function, and zips a result that is a container of placed values."""
 
         def zipped(*arguments: Any) -> Any:
             result = function(*arguments)

@@ -8,10 +8,9 @@ from typing import Any
 from hansa import tree
 from hansa.core import operators, types
 from hansa.core.computation import Computation, define
-from hansa.core.graph import Node
-from hansa.core.plan import ancestors
+from hansa.core.graph import Node, ancestors, guards
 from hansa.core.reducers import Reducer
-from hansa.core.relocation import call_at, guards, replay
+from hansa.core.relocation import call_at, replay
 from hansa.core.steps import ClientNumber
 from hansa.core.types import CLIENTS, SERVER, Type
 from hansa.core.value import Value, zip_at

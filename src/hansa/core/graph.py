@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -60,6 +60,19 @@ class Node:
     def per_client(self) -> bool:
         """Says whether only the clients can compute this. The server can compute what is equal at all of them."""
         return isinstance(self.type, FederatedType) and not self.type.all_equal
+
+
+def ancestors(nodes: Sequence[Node], goals: Iterable[Node], known: Iterable[Node] = ()) -> list[Node]:
+    """Lists, in graph order, the goals and all that they depend on, back to the known nodes but without those."""
+    found, given = set(goals), set(known)
+    for node in reversed(nodes):
+        if node in found and node not in given:
+            found.update(node.inputs)
+    return [node for node in nodes if node in found and node not in given]
+
+
+def guards(nodes: Iterable[Node]) -> list[Node]:
+    return [node for node in nodes if isinstance(node.op, Guard)]
 
 
 @dataclass

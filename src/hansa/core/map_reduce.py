@@ -10,10 +10,9 @@ from hansa.core import forms, operators, secure, types
 from hansa.core.accumulation import FormReducer, fused
 from hansa.core.computation import Computation, accepted, define
 from hansa.core.forms import Cut, FormError, require_takes
-from hansa.core.graph import Node, operator, tracing
-from hansa.core.plan import ancestors
+from hansa.core.graph import Node, ancestors, operator, tracing
 from hansa.core.process import IterativeProcess, MeasuredProcess, Output
-from hansa.core.relocation import between, call_at, replay
+from hansa.core.relocation import call_at, replay
 from hansa.core.steps import Function
 from hansa.core.types import CLIENTS, SERVER, StructType, Type
 from hansa.core.value import Value, zip_at
@@ -92,6 +91,7 @@ class MapReduceForm:
     @classmethod
     @operator
     def from_process(cls, process: IterativeProcess) -> MapReduceForm:
+        """Is `from_computation` for a process's `next`, and keeps its `initialize`."""
         if not isinstance(process, IterativeProcess):
             raise FormError(f"expected a process, not a {type(process).__name__}")
         functions, start = _functions(process.next), process.initialize
@@ -102,6 +102,8 @@ class MapReduceForm:
 
     @operator
     def to_computation(self) -> Computation:
+        """Joins the functions into a computation of the state and the clients' data."""
+
         def body(state: Value, data: Value) -> Any:
             sent = forms.call_at_clients(self.work, data, forms.broadcast_context(self.prepare, state))
             plain, *hidden = (zip_at(part, CLIENTS) for part in _parts(sent))
@@ -166,7 +168,7 @@ def _require_one_exchange(computation: Computation, cut: Cut) -> None:
             f"{len(computation.plan.exchanges)} exchanges and MapReduce form has one; keep the aggregate in the state "
             "and send it in the next round"
         )
-    after = between(cut.nodes, cut.reductions, cut.results)
+    after = ancestors(cut.nodes, cut.results, known=cut.reductions)
     if any(isinstance(node.op, Function) and not node.inputs and node in before for node in after):
         raise FormError(
             "a result of `hansa.eval` is both sent to the clients and used afterwards, so `prepare` and `update` would "

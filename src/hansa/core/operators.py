@@ -75,7 +75,7 @@ def map(function: Callable[..., Any], *arguments: Any, returns: Any = None, batc
 def eval(function: Callable[[], Any], at: Placement, *, returns: Any = None) -> Value:
     """Calls a function of no arguments at the server, or at each client."""
     result = infer(function, []) if returns is None else types.as_type(returns)
-    return Value(current().add(Function(function, result), (), types.placed(result, at)))
+    return Value(current().add(Function(as_of_now(function), result), (), types.placed(result, at)))
 
 
 def client_number() -> Value:
@@ -203,6 +203,5 @@ def fold(
         if not total.accepts(found):
             raise DefinitionError(f"`{name}` returns {found}, but `zero` is {start}")
     returns = infer(report, [total])
-    return reduce(
-        Custom(given.member, conform(start, zero, "zero"), accumulate, merge, report, returns), given, returns
-    )
+    functions = as_of_now(accumulate), as_of_now(merge), as_of_now(report)
+    return reduce(Custom(given.member, conform(start, zero, "zero"), *functions, returns), given, returns)

@@ -1,10 +1,10 @@
 """Compiles a graph to exchanges: the only thing that a runtime sees."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hansa.core.exchange import Exchange
-from hansa.core.graph import Guard, Node, Parameter, Remember
+from hansa.core.graph import Guard, Node, Parameter, Remember, ancestors, guards
 from hansa.core.reducers import Reducer
 from hansa.core.steps import Pause
 
@@ -24,7 +24,7 @@ class Plan:
 
 def compile_plan(nodes: Sequence[Node], results: Sequence[Node]) -> Plan:
     """Uses as few exchanges as the dependencies allow. Clients compute nothing early, and nothing twice."""
-    needed = ancestors(nodes, [*results, *(node for node in nodes if isinstance(node.op, Guard))])
+    needed = ancestors(nodes, [*results, *guards(nodes)])
     stage = _stages(needed)
     client_results = [node.inputs[1] if isinstance(node.op, Remember) else node for node in results if node.per_client]
     goals = [node for node in needed if _needs_clients(node) or node in client_results]
@@ -42,15 +42,6 @@ def compile_plan(nodes: Sequence[Node], results: Sequence[Node]) -> Plan:
 
 def _needs_clients(node: Node) -> bool:
     return isinstance(node.op, Reducer) or (isinstance(node.op, Guard | Pause) and node.per_client)
-
-
-def ancestors(nodes: Sequence[Node], goals: Iterable[Node]) -> list[Node]:
-    """Lists the goals and all that they depend on, in graph order."""
-    found = set(goals)
-    for node in reversed(nodes):
-        if node in found:
-            found.update(node.inputs)
-    return [node for node in nodes if node in found]
 
 
 def _stages(nodes: Sequence[Node]) -> dict[Node, int]:

@@ -29,6 +29,8 @@ class NotMeasuredOutputError(DefinitionError):
 
 
 class Output(NamedTuple):
+    """What a round of a measured process gives."""
+
     state: Any
     result: Any
     measurements: Any

@@ -13,7 +13,7 @@ from hansa.tree import Tree
 
 
 class Reference:
-    """The part of an execution's result that `pick` selects. Many references can share one execution.
+    """A value that may still be being computed. It is the part that `pick` selects of an execution's result.
 
     >>> execution = Future()
     >>> loss = Reference(execution, lambda result: result["loss"], type="float32")
@@ -38,6 +38,7 @@ class Reference:
         return self._picked[0]
 
     async def get_value(self) -> Any:
+        """Is `result` for a coroutine. `await reference` is short for it."""
         # Without the shield, one waiter's timeout would cancel the execution for every reference that shares it.
         await asyncio.shield(asyncio.wrap_future(self._execution))
         return self.result()

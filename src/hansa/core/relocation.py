@@ -6,19 +6,10 @@ from typing import Any
 from hansa import tree
 from hansa.core import types
 from hansa.core.computation import Computation, accepted
-from hansa.core.graph import Guard, Node, Remember, current
+from hansa.core.graph import Node, Remember, ancestors, current, guards
 from hansa.core.steps import Broadcast, Constant, Pack, Pick
 from hansa.core.types import Placement
 from hansa.core.value import Value
-
-
-def between(nodes: Sequence[Node], known: Sequence[Node], goals: Sequence[Node]) -> list[Node]:
-    """Lists, in graph order, what must be computed to reach the goals from the known nodes."""
-    found, given = set(goals), set(known)
-    for node in reversed(nodes):
-        if node in found and node not in given:
-            found.update(node.inputs)
-    return [node for node in nodes if node in found and node not in given]
 
 
 def replay(
@@ -26,7 +17,7 @@ def replay(
 ) -> list[Value]:
     """Records, at one placement, the steps that lead from the known nodes to the goals."""
     copies = {node: value.node for node, value in known.items()}
-    for node in between(nodes, list(known), goals):
+    for node in ancestors(nodes, goals, known):
         inputs = tuple(copies[source] for source in node.inputs)
         if isinstance(node.op, Broadcast | Remember):
             copies[node] = inputs[-1]
@@ -34,10 +25,6 @@ def replay(
             shared = isinstance(node.op, Constant | Pick | Pack) and not any(source.per_client for source in inputs)
             copies[node] = current().add(node.op, inputs, types.placed(node.member, at, shared))
     return [Value(copies[goal]) for goal in goals]
-
-
-def guards(nodes: Sequence[Node]) -> list[Node]:
-    return [node for node in nodes if isinstance(node.op, Guard)]
 
 
 def call_at(at: Placement, function: Computation, *arguments: Any) -> Any:

@@ -13,7 +13,7 @@ from hansa import tree
 from hansa.core import operators
 from hansa.core.columns import Column
 from hansa.core.graph import operator
-from hansa.core.inference import infer, name_of
+from hansa.core.inference import as_of_now, infer, name_of
 from hansa.core.reducers import Reducer
 from hansa.core.steps import Chunk
 from hansa.core.types import CLIENTS, SERVER, SequenceType, TensorType
@@ -93,6 +93,8 @@ def _checked(
 
 
 def _slicer(pick: Callable[[Any, Tensor], Any]) -> Callable[[Any, Tensor], list[Any]]:
+    pick = as_of_now(pick)
+
     def slices(table: Any, keys: Tensor) -> list[Any]:
         return [pick(table, key) for key in keys]
 

@@ -10,7 +10,7 @@ from hansa import tree
 from hansa.core import operators, types
 from hansa.core.blocks import wide
 from hansa.core.graph import operator
-from hansa.core.inference import generalise, infer, name_of
+from hansa.core.inference import as_of_now, generalise, infer, name_of
 from hansa.core.reducers import Sum
 from hansa.core.types import SequenceType, Type
 from hansa.core.value import Value, zip, zip_at
@@ -28,6 +28,7 @@ def _sequence(nest: Any, user: str) -> tuple[Value, Type]:
 def sequence_map(function: Callable[[Any], Any], sequence: Value, *, returns: Any = None) -> Value:
     """Applies a function to each element: `T*` to `U*`. `returns` declares `U`."""
     sequence, element = _sequence(sequence, "sequence_map")
+    function = as_of_now(function)
 
     def mapped(items: list[Any]) -> list[Any]:
         return [function(item) for item in items]
@@ -41,7 +42,7 @@ def sequence_map(function: Callable[[Any], Any], sequence: Value, *, returns: An
 def sequence_reduce(function: Callable[[Any, Any], Any], sequence: Value, initial: Any) -> Value:
     """Calls `function(total, element)` for each element in order. `initial` is a constant or a placed value."""
     sequence, element = _sequence(sequence, "sequence_reduce")
-    start = zip_at(initial, sequence.placement)
+    function, start = as_of_now(function), zip_at(initial, sequence.placement)
     total = generalise(start.member, infer(function, [start.member, element]))
     if not total.accepts(found := infer(function, [total, element])):
         raise DefinitionError(f"`{name_of(function)}` returns {found}, but `initial` is {start.member}")

@@ -17,6 +17,8 @@ from hansa.errors import DefinitionError, PlacementError
 
 
 class Placement(enum.Enum):
+    """A placement: where a value is."""
+
     SERVER = "SERVER"
     CLIENTS = "CLIENTS"
 
@@ -30,11 +32,14 @@ def require_placement(at: object) -> None:
 
 
 class Type(ABC):
+    """The base of all types."""
+
     @abstractmethod
     def accepts(self, source: Type) -> bool:
         """Says whether a value of type `source` may stand where this type is expected."""
 
     def equivalent(self, other: Type) -> bool:
+        """Says whether each accepts the other."""
         return self.accepts(other) and other.accepts(self)
 
 
@@ -170,6 +175,8 @@ class OpaqueType(Type):
 
 @dataclass(frozen=True, repr=False)
 class FunctionType(Type):
+    """The signature of a computation."""
+
     parameter: Type | None
     result: Type
 
@@ -186,6 +193,8 @@ class FunctionType(Type):
 
 @dataclass(frozen=True, repr=False)
 class FederatedType(Type):
+    """A type with a placement, as `AtServer` and `AtClients` make it."""
+
     member: Type
     placement: Placement
     all_equal: bool

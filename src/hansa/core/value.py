@@ -13,7 +13,7 @@ from hansa import tree
 from hansa.core import types
 from hansa.core.conform import conform
 from hansa.core.graph import Node, current, operator
-from hansa.core.inference import infer
+from hansa.core.inference import as_of_now, infer
 from hansa.core.steps import Binary, Constant, Pack, Pick, Step
 from hansa.core.types import Placement, StructType, TensorType, Type
 from hansa.errors import DefinitionError, PlacementError
@@ -165,7 +165,7 @@ def upcast(function: Callable[[Tensor, Tensor], Tensor], left: Value, right: Val
     scalars = {dtype: TensorType(dtype) for dtype in {leaf.dtype for leaf in leaves}}
     results = {dtype: types.tensors(infer(function, [scalar] * 2))[0].dtype for dtype, scalar in scalars.items()}
     returns = types.retype(left.member, lambda leaf: TensorType(results[leaf.dtype], leaf.shape))
-    return apply(Binary(left.member, function), [left, right], returns)
+    return apply(Binary(left.member, as_of_now(function)), [left, right], returns)
 
 
 def _number_like(leaf: TensorType, number: Any) -> Tensor:

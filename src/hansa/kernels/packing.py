@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hansa.errors import InputError, require_between, require_count
+from hansa.errors import InputError, require_count
 
 MOST_BITS = 62
 
@@ -56,8 +56,7 @@ def packed_size(count: int, bits: int) -> int:
 
 def _group_sizes(bits: int) -> tuple[int, int]:
     """Counts the codes and the bytes of a group."""
-    require_count("bits", bits)
-    require_between("bits", bits, 1, MOST_BITS, ends="[]")
+    require_count("bits", bits, most=MOST_BITS)
     group_bits = math.lcm(bits, 8)
     return group_bits // bits, group_bits // 8
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hansa.errors import InputError, require_between, require_count
+from hansa.errors import InputError, require_count
 from hansa.kernels.precision import widened
 
 MOST_BITS = 16  # float32 then keeps eight bits of the fraction that decides the rounding
@@ -41,8 +41,7 @@ def dequantise(codes: Tensor, low: Tensor, high: Tensor, bits: int) -> Tensor:
 
 
 def _top_code(bits: int) -> int:
-    require_count("bits", bits)
-    require_between("bits", bits, 1, MOST_BITS, ends="[]")
+    require_count("bits", bits, most=MOST_BITS)
     return 2**bits - 1
 
 

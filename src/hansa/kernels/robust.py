@@ -77,7 +77,7 @@ def _plausible(x: Tensor) -> Tensor:
 
 def _select(x: Tensor, rows: Tensor) -> Tensor:
     if not rows.any():
-        raise NoClientsError(f"none of the {len(x)} clients sent a usable value", absent={})
+        raise NoClientsError(f"none of the {len(x)} clients sent a usable value")
     return widened(x if rows.all() else x[rows]).detach()
 
 

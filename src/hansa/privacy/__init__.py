@@ -1,10 +1,10 @@
-"""Differential privacy: budgets, their accounting, and the ledger of what a site has spent. See docs/privacy.md."""
+"""The accounting behind `hansa.Privacy` and `hansa.Ledger`."""
 
 from hansa.privacy.accounting import Gaussian, Lapse, Skellam, epsilon_of, least_noise
-from hansa.privacy.budget import Privacy, Spent
-from hansa.privacy.ledger import BudgetError, Ledger
-from hansa.privacy.metering import Meter
+from hansa.privacy.budget import Privacy as Privacy
+from hansa.privacy.budget import Spent
+from hansa.privacy.ledger import BudgetError
+from hansa.privacy.ledger import Ledger as Ledger
+from hansa.privacy.metering import Meter as Meter
 
-__all__ = [
-    "BudgetError", "Gaussian", "Lapse", "Ledger", "Meter", "Privacy", "Skellam", "Spent", "epsilon_of", "least_noise",
-]  # fmt: skip
+__all__ = ["BudgetError", "Gaussian", "Lapse", "Skellam", "Spent", "epsilon_of", "least_noise"]
