@@ -29,7 +29,8 @@ from hansa.learning.evaluation import Evaluation, Evaluator
 from hansa.learning.finalizers import Finalizer, subtract
 from hansa.learning.folder import RunFolder
 from hansa.learning.history import Record
-from hansa.learning.mechanisms import Mechanism, mechanism_for
+from hansa.learning.mechanism_choice import mechanism_for
+from hansa.learning.mechanisms import Mechanism
 from hansa.learning.pacing import Pacing
 from hansa.learning.private_round import PrivateAlgorithm
 from hansa.learning.round import Algorithm

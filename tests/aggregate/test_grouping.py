@@ -13,7 +13,7 @@ from hansa.aggregate import chain
 from hansa.core.cohort import Cohort
 from hansa.core.steps import Function, Host
 
-pytestmark = pytest.mark.filterwarnings("ignore::hansa.core.secure.SimulatedSecureSumWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::hansa.core.secure_sums.SimulatedSecureSumWarning")
 CLIENTS = 9
 AGGREGATORS = [
     a.robust(),

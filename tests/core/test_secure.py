@@ -7,7 +7,7 @@ import torch
 import hansa
 from hansa.core import TensorType, as_type
 from hansa.core.columns import Listed
-from hansa.core.secure import (
+from hansa.core.secure_sums import (
     BitwidthSum,
     BoundedSum,
     ModularSum,
@@ -20,7 +20,7 @@ from hansa.core.secure import (
 from hansa.core.steps import Chunk, Host
 from hansa.errors import DefinitionError, InputError, PlacementError
 
-pytestmark = pytest.mark.filterwarnings("ignore::hansa.core.secure.SimulatedSecureSumWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::hansa.core.secure_sums.SimulatedSecureSumWarning")
 PAIR = {"a": torch.int32, "b": torch.zeros(2, dtype=torch.int64)}
 
 

@@ -14,7 +14,7 @@ from hansa.aggregate.layout import Layout, layout_of, same_type, uniform
 from hansa.aggregate.order import Aggregator, Role
 from hansa.core import operators, types
 from hansa.core.operators import FLOAT
-from hansa.core.secure import RING_BITS, integer_leaves
+from hansa.core.secure_sums import RING_BITS, integer_leaves
 from hansa.core.state import key, measure
 from hansa.core.types import CLIENTS, TensorType
 from hansa.core.value import Value

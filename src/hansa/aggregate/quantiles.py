@@ -12,7 +12,7 @@ from hansa.core.computation import define
 from hansa.core.contracts import EstimationProcess
 from hansa.core.graph import operator
 from hansa.core.operators import FLOAT
-from hansa.core.secure import secure_sum_bitwidth
+from hansa.core.secure_sums import secure_sum_bitwidth
 from hansa.core.state import state
 from hansa.core.types import CLIENTS, SERVER, AtClients, AtServer
 from hansa.core.value import Value, value

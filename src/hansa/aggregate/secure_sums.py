@@ -12,10 +12,10 @@ from hansa.aggregate.checks import whole
 from hansa.aggregate.layout import Layout, layout_of
 from hansa.aggregate.order import Aggregator, Role
 from hansa.aggregate.quantiles import Bound, Quantile, count
-from hansa.core import operators, secure, types
+from hansa.core import operators, secure_sums, types
 from hansa.core.operators import FLOAT
 from hansa.core.reducers import narrow
-from hansa.core.secure import RING_BITS
+from hansa.core.secure_sums import RING_BITS
 from hansa.core.state import measure, scope
 from hansa.core.types import CLIENTS, SERVER, TensorType
 from hansa.core.value import Value, value
@@ -64,7 +64,7 @@ def secure_sum(
     above, below = count(operators.map(_outside, vector, shared, batched=True), secure=True)
     measure(upper=ends[1], lower=ends[0], clipped_above=above, clipped_below=below)
     sent = operators.map(encode, vector, shared, returns=TensorType(torch.int64, (sum(layout.sizes),)), batched=True)
-    total, clients = secure.secure_sum_bitwidth(sent, bits), count(value(True, CLIENTS), secure=True)
+    total, clients = secure_sums.secure_sum_bitwidth(sent, bits), count(value(True, CLIENTS), secure=True)
     return operators.map(lambda *held: decode(layout, *held), total, clients, ends, returns=update.member)
 
 
@@ -137,8 +137,8 @@ def secure_modular_sum(
     `modulus`.
     """
     if not symmetric:
-        return secure.secure_modular_sum(update, modulus)
-    total = secure.secure_modular_sum(update, 2 * modulus - 1)
+        return secure_sums.secure_modular_sum(update, modulus)
+    total = secure_sums.secure_modular_sum(update, 2 * modulus - 1)
     if not all(leaf.dtype.is_signed for leaf in types.tensors(update.member)):
         raise DefinitionError(f"a symmetric sum can be negative, which {update.type} cannot")
 

@@ -17,7 +17,7 @@ from hansa.aggregate.layout import layout_of
 from hansa.aggregate.order import Aggregator, Role
 from hansa.aggregate.private_quantile import MEDIAN, PrivateBound, PrivateQuantile, require_private_bound, vote
 from hansa.aggregate.rotation import dft, hadamard
-from hansa.core import operators, secure, types
+from hansa.core import operators, secure_sums, types
 from hansa.core.graph import current
 from hansa.core.operators import FLOAT, INTEGER
 from hansa.core.state import measure, state, within
@@ -134,7 +134,7 @@ def skellam(
         measure(bound=bound)
         integers, cost = TensorType(torch.int64, sent.shape), Cost((grid.release,), quorum)
         noised = charged_map(grid.encode, vector, operators.broadcast(bound), returns=integers, cost=cost)
-        total = secure.secure_modular_sum(noised, 2**bits)
+        total = secure_sums.secure_modular_sum(noised, 2**bits)
         return operators.map(lambda *held: grid.decode(*held).to(sent.dtype), total, bound, returns=sent)
 
     def in_own_scope(vector: Value, _: Value) -> Value:
@@ -173,7 +173,7 @@ def _tracked(quantile: PrivateQuantile, norm: Value, release: Skellam, clients: 
 
     cost = Cost((release,), quorum)
     votes = charged_map(noisy_vote, norm, operators.broadcast(estimate.value), returns=INTEGER, cost=cost)
-    estimate.set(operators.map(moved, estimate.value, secure.secure_modular_sum(votes, _VOTE_RING), returns=FLOAT))
+    estimate.set(operators.map(moved, estimate.value, secure_sums.secure_modular_sum(votes, _VOTE_RING), returns=FLOAT))
     return estimate.value
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hansa import tree
-from hansa.core import forms, operators, secure, types
+from hansa.core import forms, operators, secure_sums, types
 from hansa.core.accumulation import FormReducer, fused
 from hansa.core.computation import Computation, accepted, define
 from hansa.core.forms import Cut, FormError, require_takes
@@ -19,8 +19,12 @@ from hansa.core.value import Value, zip_at
 
 _SIGNATURE = "(<S@SERVER,{D}@CLIENTS> -> <S@SERVER,X@SERVER,...>)"
 # The slots V1, V2 and V3.
-_SECURE_KINDS = {"bitwidth": secure.BitwidthSum, "max_input": secure.BoundedSum, "modulus": secure.ModularSum}
-_SECURE_SUMS = (secure.secure_sum_bitwidth, secure.secure_sum, secure.secure_modular_sum)
+_SECURE_KINDS = {
+    "bitwidth": secure_sums.BitwidthSum,
+    "max_input": secure_sums.BoundedSum,
+    "modulus": secure_sums.ModularSum,
+}
+_SECURE_SUMS = (secure_sums.secure_sum_bitwidth, secure_sums.secure_sum, secure_sums.secure_modular_sum)
 
 
 class MapReduceForm:

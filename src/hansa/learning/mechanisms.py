@@ -1,4 +1,4 @@
-"""From a budget to a mechanism: who adds how much noise, who takes part in a round, and what that round costs."""
+"""Mechanisms: who adds how much noise, who takes part in a round, and what that round costs."""
 
 import math
 from abc import ABC, abstractmethod
@@ -7,8 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import ClassVar
-
-from torch import nn
 
 from hansa import aggregate
 from hansa.aggregate import Aggregator, PrivateQuantile
@@ -20,7 +18,6 @@ from hansa.core.steps import Host
 from hansa.core.value import Value
 from hansa.errors import InputError
 from hansa.learning.client import Training
-from hansa.local import optimizers
 from hansa.local.assignment import Engine
 from hansa.local.engines import Chooser
 from hansa.local.loop import ByHand
@@ -169,7 +166,7 @@ class Central(ForClients):
         return Unseen(invited, [invited.members[position] for position in drawn.tolist()])
 
 
-class Tree(Central):
+class TreeNoise(Central):
     """Clients take turns, one in each period, so the guarantee needs no secret sample."""
 
     @property
@@ -208,47 +205,3 @@ class Distributed(ForClients):
         return aggregate.skellam(
             self.multiplier, int(self.clients), bound, bits=privacy.bits, honest=privacy.honest, quorum=self.quorum
         )
-
-
-def mechanism_for(
-    privacy: Privacy, network: Network, train: Training, chosen: Aggregator | None, secure: bool
-) -> Mechanism:
-    """Chooses the mechanism, and refuses what would void its guarantee."""
-    _require_fit_model(network, privacy)
-    if privacy.unit == "client":
-        return _for_clients(privacy, chosen, secure)(privacy, network, train)
-    if not isinstance(train, LocalTraining):
-        raise InputError("privacy for records clips each example's gradient, so `train` must be a hansa.LocalTraining")
-    if train.batch_size is None:
-        raise InputError("a client's number of rows is private, so give `batch_size`, by which noisy sums are divided")
-    is_one_sum = chosen is None or repr(chosen) in ("sum()", "mean()", "mean(weighted=False)")
-    is_one_gradient = train.steps == 1 and not train.schedule and optimizers.sgd_rate(train.optimizer, network.weights)
-    is_shared = secure and is_one_sum and is_one_gradient and privacy.honest > 1
-    return (SharedForRecords if is_shared else ForRecords)(privacy, network, train)
-
-
-def _for_clients(privacy: Privacy, chosen: Aggregator | None, secure: bool) -> type[ForClients]:
-    if chosen is not None:
-        raise InputError("privacy for clients derives the aggregator from the budget; leave `aggregate` out")
-    if not secure:
-        return Tree if privacy.tree else Central
-    if privacy.tree or privacy.sampling:
-        raise InputError(
-            "with `secure` the coordinator is not trusted, so it can keep neither a `tree` of noise nor a sample "
-            "secret; leave `tree` and `sampling` out"
-        )
-    return Distributed
-
-
-def _require_fit_model(network: Network, privacy: Privacy) -> None:
-    if network.personal:
-        raise InputError("`personal` layers cannot be used under a privacy budget")
-    for name, layer in network.template.named_modules():
-        mixes_rows = isinstance(layer, nn.modules.batchnorm._BatchNorm) and privacy.unit == "record"
-        if mixes_rows or getattr(layer, "track_running_stats", False):
-            raise InputError(
-                f"the {type(layer).__name__} `{name}` takes statistics over rows, which no noise covers; "
-                "use GroupNorm or LayerNorm"
-            )
-        if getattr(layer, "max_norm", None) is not None and privacy.unit == "record":
-            raise InputError(f"`{name}` rescales the weights that rows look up, which no noise covers; drop `max_norm`")

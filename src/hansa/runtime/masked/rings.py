@@ -15,7 +15,7 @@ from hansa.core import types
 from hansa.core.blocks import wide
 from hansa.core.exchange import Exchange
 from hansa.core.reducers import Addends, Additive
-from hansa.core.secure import RING_BITS, SecureSum, extra_bits
+from hansa.core.secure_sums import RING_BITS, SecureSum, extra_bits
 from hansa.crypto.fixed_point import Encoding, FixedPoint
 from hansa.errors import InputError
 from hansa.wire.limits import MAX_RANK, MAX_UNSIZED

@@ -11,7 +11,7 @@ from hansa.core.exchange import Contribution, Exchange, Reply
 from hansa.core.graph import Guard
 from hansa.core.reducers import Addends, Sum
 from hansa.core.secrecy import TWO_SITES
-from hansa.core.secure import SIMULATED
+from hansa.core.secure_sums import SIMULATED
 from hansa.core.steps import Host
 from hansa.crypto.ring import RingVector
 from hansa.protocols.secure_sum import Question, Terms, sum_in_memory
