@@ -6,25 +6,29 @@ from collections.abc import Sequence
 from typing import Any
 
 from hansa import tree
-from hansa.core import forms, operators, secure_sums, types
+from hansa.core import forms, operators, types
 from hansa.core.accumulation import FormReducer, fused
 from hansa.core.computation import Computation, accepted, define
 from hansa.core.forms import Cut, FormError, require_takes
 from hansa.core.graph import Node, ancestors, operator, tracing
 from hansa.core.process import IterativeProcess, MeasuredProcess, Output
 from hansa.core.relocation import call_at, replay
+from hansa.core.secure_sums import (
+    BitwidthSum,
+    BoundedSum,
+    ModularSum,
+    secure_modular_sum,
+    secure_sum,
+    secure_sum_bitwidth,
+)
 from hansa.core.steps import Function
 from hansa.core.types import CLIENTS, SERVER, StructType, Type
 from hansa.core.value import Value, zip_at
 
 _SIGNATURE = "(<S@SERVER,{D}@CLIENTS> -> <S@SERVER,X@SERVER,...>)"
 # The slots V1, V2 and V3.
-_SECURE_KINDS = {
-    "bitwidth": secure_sums.BitwidthSum,
-    "max_input": secure_sums.BoundedSum,
-    "modulus": secure_sums.ModularSum,
-}
-_SECURE_SUMS = (secure_sums.secure_sum_bitwidth, secure_sums.secure_sum, secure_sums.secure_modular_sum)
+_SECURE_KINDS = {"bitwidth": BitwidthSum, "max_input": BoundedSum, "modulus": ModularSum}
+_SECURE_SUMS = (secure_sum_bitwidth, secure_sum, secure_modular_sum)
 
 
 class MapReduceForm:
