@@ -1,5 +1,6 @@
-"""Files that survive a kill, and cells that survive a spreadsheet."""
+"""Files that survive a kill, a full disk and a later Hansa, and cells that survive a spreadsheet."""
 
+import errno
 import fcntl
 import os
 import re
@@ -7,16 +8,62 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import Any, BinaryIO, TypeAlias, TypeVar
 
-from hansa.errors import InputError
+import msgspec
 
-__all__ = ["atomic_write", "spreadsheet_safe"]
+from hansa.errors import HansaError, InputError
 
 PathLike: TypeAlias = str | os.PathLike[str]
+T = TypeVar("T")
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_WRONG_PLACE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG)
+_held: dict[tuple[int, Path], object] = {}  # the locks of each process
 _FORMULA_START = re.compile(r"[\t\r\n]|\s*[=+\-@]")
 _NEGATIVE_NUMBER = re.compile(r"-([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+
+
+class NoRoomError(HansaError, OSError):
+    """The disk is full."""
+
+    def __str__(self) -> str:
+        return f"cannot write {self.filename}: {self.strerror}; make room on that disk"
+
+
+class WrongPlaceError(OSError, InputError):
+    """Nothing can be written at that path."""
+
+    def __str__(self) -> str:
+        return f"cannot write {self.filename}: {self.strerror}; use a folder that you may write to"
+
+
+class DamagedError(InputError):
+    """A stored file is not as it was written. One from a later Hansa is not damaged."""
+
+
+class Versioned(msgspec.Struct):
+    version: int = 1
+
+
+@contextmanager
+def writing(path: PathLike) -> Iterator[None]:
+    """Says which file could not be written, and the way out. The system names none, or a temporary one."""
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, HansaError) or error.errno not in (*_NO_ROOM, *_WRONG_PLACE):
+            raise
+        kind = NoRoomError if error.errno in _NO_ROOM else WrongPlaceError
+        raise kind(error.errno, error.strerror, str(path)) from None
+
+
+def make_folder(path: Path) -> None:
+    with writing(path):
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+        except FileExistsError:
+            raise NotADirectoryError(errno.ENOTDIR, "it is not a folder") from None
 
 
 @contextmanager
@@ -28,41 +75,78 @@ def atomic_write(path: PathLike, *, overwrite: bool) -> Iterator[BinaryIO]:
     path = Path(path)
     if not overwrite and os.path.lexists(path):
         raise FileExistsError(f"{path} already exists")
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     # `tempfile` would make the file private to its owner. The name is cut to stay within the file system's limit.
     temporary = path.with_name(f".{path.name[:50]}.{secrets.token_hex(8)}.tmp")
-    try:
-        with temporary.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if overwrite:
-            temporary.replace(path)
-        else:
-            path.hardlink_to(temporary)  # Unlike a rename, this fails if another writer came first.
-    finally:
-        temporary.unlink(missing_ok=True)
-    _sync_folder(path.parent)
-
-
-@contextmanager
-def exclusive(path: Path, refusal: str) -> Iterator[None]:
-    """Keeps other processes out. The lock ends with this process, and no forked worker inherits it."""
-    with path.open("a") as file:
+    with writing(path):
         try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            raise InputError(refusal) from None
-        yield
+            with temporary.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            if overwrite:
+                temporary.replace(path)
+            else:
+                path.hardlink_to(temporary)  # Unlike a rename, this fails if another writer came first.
+        finally:
+            temporary.unlink(missing_ok=True)
+        sync(path.parent)  # so that a power cut cannot keep a later deletion, and lose the new name
 
 
-def _sync_folder(folder: Path) -> None:
-    """Makes a new name durable, so that a power cut cannot keep a later deletion and lose the file."""
-    descriptor = os.open(folder, os.O_RDONLY)
+def sync(path: Path) -> None:
+    """Returns once a file or folder is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def exclusive(path: Path, refusal: str) -> Iterator[None]:
+    """Keeps other processes and threads out. The lock ends with this process, and no forked worker inherits it."""
+    # The system would grant a process its own lock again, and end both when either file is closed.
+    if _held.setdefault(key := (os.getpid(), path.resolve()), mine := object()) is not mine:
+        raise InputError(refusal)
+    try:
+        with writing(path.parent):
+            file = path.open("a")
+        with file:
+            try:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError:
+                raise InputError(refusal) from None
+            yield
+    finally:
+        del _held[key]
+
+
+def write_json(path: PathLike, content: Any) -> None:
+    """`content` is an object with a `version`."""
+    with atomic_write(path, overwrite=True) as file:
+        file.write(as_json(content))
+
+
+def as_json(content: Any) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(content)) + b"\n"
+
+
+def read_json(path: Path, kind: type[T], version: int = 1) -> T:
+    """Reads an object of at most that `version`. A missing file is a FileNotFoundError."""
+    return from_json(path.read_bytes(), kind, str(path), version)
+
+
+def from_json(content: bytes | str, kind: type[T], name: str, version: int = 1) -> T:
+    try:
+        require_version(msgspec.json.decode(content, type=Versioned).version, name, version)
+        return msgspec.json.decode(content, type=kind)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise DamagedError(f"{name} is damaged ({error}); restore it from a copy") from None
+
+
+def require_version(found: int, name: str, known: int = 1) -> None:
+    if found > known:
+        raise InputError(f"{name} is in format {found}, from a later Hansa; upgrade Hansa to open it")
 
 
 def spreadsheet_safe(text: str) -> str:

@@ -22,10 +22,8 @@ def write_report(folder: Path, out: Path, overwrite: bool = False) -> None:
     try:
         with atomic_write(out, overwrite=overwrite or _is_report(out)) as file:
             file.write(content)
-    except OSError as error:
-        if isinstance(error, FileExistsError) and out.is_file():
-            raise InputError(f"{out} exists and is not a report; choose another --out, or add --overwrite") from None
-        raise InputError(f"cannot write {out}: {error.strerror or error}; choose another --out") from None
+    except FileExistsError:
+        raise InputError(f"{out} exists and is not a report; choose another --out, or add --overwrite") from None
 
 
 def _is_report(path: Path) -> bool:

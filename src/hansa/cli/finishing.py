@@ -6,6 +6,9 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
+from hansa.errors import HansaError
+from hansa.files import NoRoomError
+
 
 def finish(work: Callable[[], Any], out: Path, json: bool, how_to_go_on: str) -> None:
     try:
@@ -14,6 +17,10 @@ def finish(work: Callable[[], Any], out: Path, json: bool, how_to_go_on: str) ->
     except KeyboardInterrupt:
         is_begun = (out / "job.yaml").exists()
         raise KeyboardInterrupt(f"The run is saved. {how_to_go_on}" if is_begun else "Nothing was written.") from None
+    except NoRoomError as error:
+        if not (out / "job.yaml").exists():
+            raise
+        raise HansaError(f"{error}. {how_to_go_on}") from None
     from hansa.cli import closing
 
     (closing.print_json if json else closing.print_tables)(outcome, out)

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from hansa.cli.console import Console, say
+from hansa.cli.console import Console, say, show_log
 from hansa.cli.finishing import finish
 from hansa.cli.options import AS_WRITTEN, Reading, Repeatable, TableJob
 
@@ -108,6 +108,7 @@ def simulate(file: Any, out: Path, json: bool) -> None:
     from hansa.launch.store import Store
     from hansa.parallel import lead
 
+    show_log()
     advice = f"To go on: hansa resume {shlex.quote(str(out))}"
     work = partial(start, file, out, Console()) if file else partial(resume, out, Console())
     lead((file or Store(out).job()).parallel, lambda: finish(work, out, json, advice))

@@ -6,9 +6,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from hansa.files import atomic_write
+from hansa.errors import InputError
+from hansa.files import exclusive, write_json
 from hansa.launch.outcome import Reporter
 from hansa.learning import status
 from hansa.learning.history import Record
@@ -27,7 +26,11 @@ class Recording:
         self._is_open = self._has_trained = False
 
     def open(self) -> None:
-        if not self._is_open and self._ending.enter_context(status.running(self._folder, party=self._party)):
+        """Keeps other commands out of the folder from here to the end, also while no round is running."""
+        if not self._is_open:
+            self._ending.enter_context(exclusive(self._folder / ".command.lock", status.in_use(self._folder)))
+            if not self._ending.enter_context(status.running(self._folder, party=self._party)):
+                raise InputError(status.in_use(self._folder))
             self._is_open = True
             self._notices = dict.fromkeys(status.stored(self._folder).notices) | self._notices
             self._update(notices=list(self._notices))
@@ -65,8 +68,8 @@ def watching_sites(folder: Path, presence: Callable[[], dict[str, tuple[Any, flo
 
     def write() -> None:
         sites = Presences(sites={site: Presence(*heard) for site, heard in presence().items()})
-        with suppress(OSError), atomic_write(folder / "sites.json", overwrite=True) as file:
-            file.write(msgspec.json.encode(sites))
+        with suppress(OSError):
+            write_json(folder / "sites.json", sites)
 
     def watch() -> None:
         while not done.wait(_SECONDS_BETWEEN_LOOKS):

@@ -9,16 +9,18 @@ import msgspec
 from msgspec.structs import replace
 
 from hansa.errors import InputError
-from hansa.files import atomic_write
+from hansa.files import DamagedError, Versioned, atomic_write, read_json, write_json
 from hansa.launch.job_file import JobFile, agreed_settings
 from hansa.launch.job_yaml import as_yaml, read_job
 from hansa.launch.outcome import Outcome, Reporter
 from hansa.launch.recording import Recording
 from hansa.manifest import Flow, mismatches
 from hansa.metrics.curves import Curves
-from hansa.prepare import Preparation
+from hansa.prepare.preparation import VERSION as PREPARATION_VERSION
+from hansa.prepare.preparation import Features, Preparation
 
 VERSION = 1
+_VERSIONED = ("run", "status", "inputs", "scores", "summary", "curves", "manifest")
 
 
 class _Inputs(msgspec.Struct):
@@ -48,9 +50,10 @@ class Store:
     def begin(self, file: JobFile) -> None:
         """From here on the run can be resumed."""
         try:
-            self._write("job.yaml", as_yaml(file), overwrite=False)
-        except OSError as error:
-            raise InputError(f"cannot write to {self.path}: {error.strerror or error}; choose another --out") from None
+            with atomic_write(self.path / "job.yaml", overwrite=False) as written:
+                written.write(as_yaml(file))
+        except FileExistsError:
+            raise InputError(f"another run has just begun in {self.path}; choose another --out") from None
         self._record()
 
     def holds(self, file: JobFile) -> bool:
@@ -69,6 +72,9 @@ class Store:
 
     def job(self) -> JobFile:
         if (self.path / "job.yaml").exists():
+            for name in _VERSIONED:  # before any is replaced, or a model that follows one is misread
+                with suppress(FileNotFoundError, DamagedError):
+                    read_json(self.path / f"{name}.json", Versioned, VERSION)
             return read_job(self.path / "job.yaml")
         if (self.path / "run.json").exists():
             raise InputError(f"{self.path} was made by `job.run(out=...)`, so it has no job.yaml; use it from Python")
@@ -76,53 +82,48 @@ class Store:
 
     def require_same_inputs(self, digests: dict[str, str]) -> None:
         with suppress(FileNotFoundError):
-            stored = self._read("inputs.json", _Inputs).sha256
+            stored = read_json(self.path / "inputs.json", _Inputs, VERSION).sha256
             if changed := [site for site in stored | digests if stored.get(site) != digests.get(site)]:
                 what = "has changed, or `table` has" if stored.keys() == digests.keys() else "is not of this run"
                 raise InputError(f"the file of site {changed[-1]} {what}; start a new run in another folder")
 
     def keep_inputs(self, digests: dict[str, str]) -> None:
-        self._write_json("inputs.json", _Inputs(VERSION, digests))
+        self._write("inputs.json", _Inputs(VERSION, digests))
 
-    def keep_preparation(self, preparation: Preparation) -> None:
-        self._write("preparation.json", preparation.to_json().encode())
+    def keep_preparation(self, preparation: Features) -> None:
+        self._write("preparation.json", preparation)
 
     def preparation(self) -> Preparation | None:
-        path = self.path / "preparation.json"
-        try:
-            return Preparation.from_json(path.read_bytes()) if path.exists() else None
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from None
+        if (path := self.path / "preparation.json").exists():
+            return read_json(path, Preparation, PREPARATION_VERSION)
+        if (self.path / "rounds.jsonl").exists() and (job := self.job()).table and job.privacy:
+            raise DamagedError(f"{path} is missing, and its noise cannot be drawn again; restore it from a copy")
+        return None
 
     def keep_flows(self, flows: Iterable[Flow], fingerprint: str | None = None) -> None:
         """A simulation has no fingerprint, as no party has approved one."""
-        self._write_json("manifest.json", {"version": VERSION, "fingerprint": fingerprint, "flows": list(flows)})
+        self._write("manifest.json", {"version": VERSION, "fingerprint": fingerprint, "flows": list(flows)})
 
     def keep_curves(self, curves: dict[str, Curves]) -> None:
         if curves:
-            self._write("curves.json", msgspec.json.encode({"version": VERSION, "curves": curves}))
+            self._write("curves.json", {"version": VERSION, "curves": curves})
 
     def keep_outcome(self, outcome: Outcome) -> None:
         self.keep_curves(outcome.curves)
-        self._write_json("scores.json", {"version": VERSION} | outcome.as_json())
+        self._write("scores.json", {"version": VERSION} | outcome.as_json())
 
     def outcome(self) -> Outcome | None:
         """It is written last, so a run that has one is complete."""
-        return Outcome.from_json(self._read("scores.json", dict)) if (self.path / "scores.json").exists() else None
+        path = self.path / "scores.json"
+        try:
+            return Outcome.from_json(read_json(path, dict, VERSION)) if path.exists() else None
+        except (TypeError, msgspec.ValidationError) as error:
+            raise DamagedError(f"{path} is damaged ({error}); restore it from a copy") from None
 
     def _record(self) -> None:
         if self._recording:
             self._recording.open()
 
-    def _write_json(self, name: str, content: Any) -> None:
-        self._write(name, msgspec.json.format(msgspec.json.encode(content)) + b"\n")
-
-    def _write(self, name: str, content: bytes, overwrite: bool = True) -> None:
-        with atomic_write(self.path / name, overwrite=overwrite) as file:
-            file.write(content)
-
-    def _read(self, name: str, kind: Any) -> Any:
-        try:
-            return msgspec.json.decode((self.path / name).read_bytes(), type=kind)
-        except msgspec.DecodeError as error:
-            raise InputError(f"{self.path / name} is damaged: {error}") from None
+    def _write(self, name: str, content: Any) -> None:
+        self._record()
+        write_json(self.path / name, content)

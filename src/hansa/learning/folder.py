@@ -2,22 +2,24 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import safetensors.torch
 from torch import Tensor, nn
 
 from hansa.errors import InputError
-from hansa.files import PathLike, atomic_write, exclusive
+from hansa.files import DamagedError, PathLike, exclusive, make_folder, read_json, sync, write_json, writing
 from hansa.learning import status
 from hansa.learning.history import Record
+from hansa.learning.mending import mend, whole_records
 from hansa.learning.run import Progress, Run
 from hansa.learning.settings import differences
 from hansa.runs.containers import shaped_like
-from hansa.runs.rows import read_jsonl, to_jsonl
+from hansa.runs.rows import to_jsonl
 from hansa.runs.states import StateManager
+from hansa.runs.storage import save_tensors
 
 FORMAT_VERSION = 1
 _OURS = ("rounds.jsonl", "checkpoints", "model.safetensors", "best.safetensors", "last.safetensors", "summary.json")
@@ -25,22 +27,23 @@ _OURS = ("rounds.jsonl", "checkpoints", "model.safetensors", "best.safetensors",
 
 class _Header(msgspec.Struct):
     version: int
-    settings: dict[str, Any] = {}
+    settings: dict[str, Any]
 
 
 class RunFolder:
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path)
         self.checkpoints = StateManager(self.path / "checkpoints", keep_total=2, keep_first=False)
-        self._append = to_jsonl(self.path / "rounds.jsonl", "round")
+        self._rounds = self.path / "rounds.jsonl"
+        self._append = to_jsonl(self._rounds, "round")
 
     @contextmanager
     def claimed(self, settings: dict[str, Any], rounds: int | None = None) -> Iterator[None]:
         """Starts a run here or checks that the stored one is of the same job, and keeps other processes out."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file; a run needs a folder")
-        self.path.mkdir(parents=True, exist_ok=True)
-        with exclusive(self.path / ".lock", f"another process is running in {self.path}; wait for it, or stop it"):
+        make_folder(self.path)
+        with exclusive(self.path / ".lock", status.in_use(self.path)):
             self._begin(settings)
             with status.running(self.path, planned_rounds=rounds):
                 yield
@@ -49,28 +52,32 @@ class RunFolder:
         if (self.path / "run.json").exists():
             if difference := next(differences(self.settings(), settings), None):
                 raise InputError(f"{self.path} holds a run of another job: {difference}. Choose another folder")
+            self._mend()
         elif taken := [name for name in _OURS if (self.path / name).exists()]:
             raise InputError(f"{self.path} is not a run, but already has {taken[0]}; choose another folder")
         else:
-            self.write_json("run.json", _Header(FORMAT_VERSION, settings))
+            write_json(self.path / "run.json", _Header(FORMAT_VERSION, settings))
+
+    def _mend(self) -> None:
+        for unfinished in [*self.path.glob(".*.safetensors.*.tmp"), *self.checkpoints.folder.glob(".*.tmp")]:
+            unfinished.unlink()
+        # Going back would put an earlier model in the place of one that the budget has paid for.
+        is_paid_for = (self.path / "ledger.jsonl").exists() and (self.path / "model.safetensors").exists()
+        mend(self.checkpoints, self._rounds, may_go_back=not is_paid_for)
 
     def settings(self) -> dict[str, Any]:
-        path = self.path / "run.json"
         try:
-            header = msgspec.json.decode(path.read_bytes(), type=_Header)
+            return read_json(self.path / "run.json", _Header, FORMAT_VERSION).settings
         except (FileNotFoundError, NotADirectoryError):
             raise InputError(f"{self.path} is not a run: it has no run.json") from None
-        except msgspec.DecodeError as error:
-            raise InputError(f"{path} is damaged: {error}") from None
-        if header.version > FORMAT_VERSION:
-            raise InputError(f"{self.path} is in format {header.version}, from a later Hansa; upgrade to open it")
-        return header.settings
 
     def latest(self, like: dict[str, Any] | None = None) -> Progress | None:
         """Reads the last checkpoint. `like` is a state, whose classes the slots are then given."""
-        stored, _ = self.checkpoints.load_latest()
+        stored, version = self.checkpoints.load_latest()
         if stored is None:
             return None
+        if not isinstance(stored, dict) or stored.keys() != {field.name for field in fields(Progress)}:
+            raise InputError(f"state {version} in {self.checkpoints.folder} is no run's checkpoint; move it away")
         if like is not None:
             try:
                 stored["state"] = shaped_like(stored["state"], like)
@@ -85,31 +92,25 @@ class RunFolder:
 
     def history(self, rounds: int) -> list[Record]:
         """Reads the records up to a checkpoint. Later ones are dropped when their rounds are run again."""
-        rows = read_jsonl(self.path / "rounds.jsonl") if (self.path / "rounds.jsonl").exists() else []
-        try:
-            return [record for record in msgspec.convert(rows, list[Record]) if record.round <= rounds]
-        except msgspec.ValidationError as error:
-            raise InputError(f"{self.path / 'rounds.jsonl'} is damaged: {error}") from None
+        if len(records := whole_records(self._rounds)) < rounds:
+            raise DamagedError(f"{self._rounds} is damaged from line {len(records) + 1}; restore it from a copy")
+        return records[:rounds]
 
     def add(self, record: Record) -> None:
         self._append(record, record.round)
 
     def save(self, progress: Progress) -> None:
         if progress.round not in self.checkpoints.versions():
+            if progress.round:
+                with writing(self._rounds):
+                    sync(self._rounds)  # a power cut must not keep a checkpoint, and lose its records
             self.checkpoints.save(progress, progress.round)
 
     def finish(self, run: Run) -> None:
         self.write_model("model.safetensors", run.model)
         other, model = ("last", run.last_model) if run.keep == "best" else ("best", run.best_model)
         self.write_model(f"{other}.safetensors", model)
-        self.write_json("summary.json", {"version": FORMAT_VERSION} | run.summary)
+        write_json(self.path / "summary.json", {"version": FORMAT_VERSION} | run.summary)
 
     def write_model(self, name: str, model: nn.Module) -> None:
-        # Copies, as safetensors refuses tensors that share memory.
-        tensors = {key: t.clone().contiguous() for key, t in model.state_dict().items() if isinstance(t, Tensor)}
-        with atomic_write(self.path / name, overwrite=True) as file:
-            file.write(safetensors.torch.save(tensors, {"format": "pt"}))
-
-    def write_json(self, name: str, content: Any) -> None:
-        with atomic_write(self.path / name, overwrite=True) as file:
-            file.write(msgspec.json.format(msgspec.json.encode(content)) + b"\n")
+        save_tensors(self.path / name, {key: t for key, t in model.state_dict().items() if isinstance(t, Tensor)})

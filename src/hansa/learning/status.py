@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias
 import msgspec
 
 from hansa.errors import HansaError, InputError
-from hansa.files import atomic_write
+from hansa.files import DamagedError, NoRoomError, read_json, write_json
 
 State: TypeAlias = Literal["running", "finished", "stopped", "failed"]
 
@@ -23,7 +23,7 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     `party` names whose folder this is, unless it is the coordinator's. Times are in seconds since 1970.
     """
 
-    version: Literal[1] = 1
+    version: int = 1
     hansa: str | None = None
     state: State = "running"
     error: str | None = None
@@ -44,22 +44,20 @@ class Presence(msgspec.Struct, frozen=True):
 class Presences(msgspec.Struct, frozen=True, kw_only=True):
     """sites.json."""
 
-    version: Literal[1] = 1
+    version: int = 1
     sites: dict[str, Presence] = {}
 
 
 def update(folder: Path, **changes: Any) -> None:
     """A full disk must not end a run here, or hide the error that did."""
     with suppress(OSError):
-        status = msgspec.structs.replace(stored(folder), **changes)
-        with atomic_write(folder / "status.json", overwrite=True) as file:
-            file.write(msgspec.json.format(msgspec.json.encode(status)) + b"\n")
+        write_json(folder / "status.json", msgspec.structs.replace(stored(folder), **changes))
 
 
 def stored(folder: Path) -> Status:
     try:
-        return msgspec.json.decode((folder / "status.json").read_bytes(), type=Status)
-    except (FileNotFoundError, msgspec.DecodeError):
+        return read_json(folder / "status.json", Status)
+    except (FileNotFoundError, DamagedError):
         return Status(began=time.time())
 
 
@@ -78,7 +76,8 @@ def running(folder: Path, **known: Any) -> Iterator[bool]:
             yield True
         except BaseException as error:
             # A finished run that is asked for something impossible has not failed.
-            stands = before.state == "finished" and isinstance(error, InputError) and rounds == _size_of_rounds(folder)
+            is_refused = isinstance(error, InputError | NoRoomError) and rounds == _size_of_rounds(folder)
+            stands = before.state == "finished" and is_refused
             update(folder, **msgspec.structs.asdict(before) if stands else {"activity": None, **_ending(error)})
             raise
         update(folder, activity=None, state="finished")
@@ -92,6 +91,10 @@ def is_running(folder: Path) -> bool:
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return False
+
+
+def in_use(folder: Path) -> str:
+    return f"another process is running in {folder}; wait for it, or stop it"
 
 
 def _size_of_rounds(folder: Path) -> int:

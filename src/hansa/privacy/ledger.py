@@ -12,7 +12,7 @@ from typing import BinaryIO, Literal
 import msgspec
 
 from hansa.errors import InputError, require_between
-from hansa.files import PathLike, atomic_write
+from hansa.files import PathLike, atomic_write, writing
 from hansa.privacy.accounting import Release, Releases, epsilon_of
 from hansa.privacy.budget import Privacy, Spent, Unit
 
@@ -91,7 +91,7 @@ class Ledger:
             return
         if not self.path.exists():
             _create(self.path)
-        with self.path.open("r+b") as file:
+        with writing(self.path), self.path.open("r+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             self._catch_up(file)
             yield file
@@ -103,7 +103,7 @@ class Ledger:
         for line in file.read().split(b"\n")[:-1]:
             try:
                 entry = msgspec.json.decode(line, type=_Entry)
-            except msgspec.DecodeError as error:
+            except (msgspec.DecodeError, UnicodeError) as error:
                 raise InputError(f"{self.path} is damaged, or from a later Hansa ({error}); restore it") from None
             self._accounts[entry.account].update(entry.releases)
             self._unit = entry.unit

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hansa.core.references import resolve
 from hansa.errors import InputError
-from hansa.files import PathLike
+from hansa.files import PathLike, make_folder, writing
 from hansa.runs.containers import leaves, show_path
 from hansa.tree import Tree
 
@@ -41,8 +41,8 @@ def to_tensorboard(folder: PathLike) -> Callable[[Tree, int], None]:
         if key <= last_key:  # This tells TensorBoard to forget the steps from here on, as a resumed run repeats them.
             events.append({"step": key, "session_log": SessionLog(status=SessionLog.START)})
         events += [{"step": key, "summary": summary} for summary in _summaries(resolve(value))]
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("ab") as file:
+        make_folder(path.parent)
+        with writing(path), path.open("ab") as file:
             for fields in events:
                 RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
         last_key = key

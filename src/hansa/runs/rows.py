@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hansa.core.references import resolve
 from hansa.errors import InputError
-from hansa.files import PathLike, atomic_write, spreadsheet_safe
+from hansa.files import PathLike, atomic_write, spreadsheet_safe, writing
 from hansa.runs.containers import SCALARS, TreePath, as_plain, leaves, show_path, steps
 from hansa.tree import Struct, Tree
 
@@ -46,8 +46,8 @@ def read_jsonl(path: PathLike) -> list[Row]:
 def _parse_line(line: bytes, number: int, path: PathLike) -> Row:
     try:
         return msgspec.json.decode(line, type=Row)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise InputError(f"line {number} of {path} is not a JSON object: {error}") from error
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InputError(f"line {number} of {path} is not a JSON object: {error}") from None
 
 
 class _Format(Protocol):
@@ -80,7 +80,7 @@ class _RowFile:
         if type(own := row[self._key_field]) is not int or own != key:
             raise InputError(f"the value's own `{self._key_field}` is {own!r}, not the key {key}; rename that field")
         if self._is_next(key) and (appendix := self._format.appendix(row)):
-            with self._path.open("ab") as file:
+            with writing(self._path), self._path.open("ab") as file:
                 file.write(appendix)
         else:
             self._rewrite([*self._rows_before(key), row])

@@ -40,7 +40,6 @@ class StateManager:
     def save(self, state: Tree, version: int) -> None:
         """Resolves the state's references, stores it, and only then prunes older versions."""
         path, state = self._path(version), resolve(state)
-        self.folder.mkdir(parents=True, exist_ok=True)
         try:
             save_tree(path, state)
         except FileExistsError:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -20,7 +21,7 @@ from torch import Tensor
 
 from hansa import tree
 from hansa.errors import InputError
-from hansa.files import PathLike, atomic_write
+from hansa.files import DamagedError, PathLike, atomic_write, require_version
 from hansa.runs.containers import SCALARS, Plain, TreePath, as_plain, shaped_like, show_path, steps
 from hansa.tree import Struct, Tree
 
@@ -86,10 +87,22 @@ def load_tree(path: PathLike, like: Tree = None) -> Tree:
     """
     if not Path(path).is_file():
         raise InputError(f"there is no file {path}")
+    stored = _read(path)
     try:
-        return shaped_like(_read(path), like)
+        return shaped_like(stored, like)
     except InputError as error:
-        raise InputError(f"cannot load {path}: {error}") from error
+        raise InputError(f"cannot load {path}: {error}") from None
+
+
+def save_tensors(path: PathLike, tensors: Mapping[str, Tensor], **notes: str) -> None:
+    """Writes a plain safetensors file, which PyTorch loads without Hansa. Tied tensors are stored once a name."""
+    apart, storages = {}, set()
+    for name, tensor in tensors.items():
+        storage = tensor.untyped_storage().data_ptr()
+        apart[name] = (tensor.clone() if storage in storages else tensor).contiguous()  # safetensors refuses ties
+        storages.add(storage)
+    with atomic_write(path, overwrite=True) as file:
+        file.write(safetensors.torch.save(apart, {"format": "pt"} | notes))
 
 
 def _encode(value: Any, path: TreePath, placed: _Placed) -> _Node:
@@ -143,28 +156,28 @@ def _checksum(structure: Tensor, data: Tensor) -> str:
 def _read(path: PathLike) -> Tree:
     try:
         with safetensors.safe_open(path, framework="pt") as file:
-            stamp = _read_stamp(file.metadata() or {})
+            if not (stamped := (file.metadata() or {}).get(_STAMP)):
+                raise DamagedError(f"{path} is a safetensors file, but not a tree that Hansa stored")
+            require_version((stamp := msgspec.json.decode(stamped, type=_Stamp)).version, str(path), FORMAT_VERSION)
             structure, data = file.get_tensor("structure"), file.get_tensor("data")
+        if any(part.dtype != torch.uint8 or part.ndim != 1 for part in (structure, data)):
+            raise ValueError("its parts are not bytes")
         if stamp != _Stamp(FORMAT_VERSION, _checksum(structure, data)):
-            raise InputError("it is damaged (the checksum does not match); use an earlier copy")
+            raise ValueError("the checksum does not match")
         return _decode(msgspec.msgpack.decode(structure.numpy().data, type=_Node), data)
-    except (safetensors.SafetensorError, msgspec.DecodeError) as error:
-        raise InputError(f"it is truncated or damaged ({error}); use an earlier copy") from error
-
-
-def _read_stamp(metadata: dict[str, str]) -> _Stamp:
-    if _STAMP not in metadata:
-        raise InputError("it is a safetensors file, but not a tree that Hansa stored")
-    stamp = msgspec.json.decode(metadata[_STAMP], type=_Stamp)
-    if stamp.version > FORMAT_VERSION:
-        raise InputError(f"its format version {stamp.version} is newer than {FORMAT_VERSION}; upgrade Hansa")
-    return stamp
+    except InputError:
+        raise
+    except (safetensors.SafetensorError, msgspec.DecodeError, ValueError, TypeError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0]
+        raise DamagedError(f"{path} is truncated or damaged ({reason}); restore it from a copy") from None
 
 
 def _decode(node: _Node, data: Tensor) -> Tree:
     if isinstance(node, _Span):
         if node.dtype not in _DTYPES:
-            raise InputError(f"it holds a {node.dtype} tensor, which this PyTorch lacks; upgrade PyTorch")
+            raise InputError(f"a stored tensor is a {node.dtype}, which this PyTorch lacks; upgrade PyTorch")
+        if min(node.start, *node.shape, 0) < 0 or node.stop > len(data):
+            raise ValueError("a tensor lies outside the file")
         return data[node.start : node.stop].clone().view(_DTYPES[node.dtype]).view(node.shape)
     if isinstance(node, _BigInt):
         return int(node.hexadecimal, 16)

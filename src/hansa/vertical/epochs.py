@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from hansa.errors import InputError
+from hansa.files import read_json, write_json
 from hansa.learning.folder import RunFolder
 from hansa.learning.history import Record, plain
 from hansa.metrics import MetricSet, evidence, infer_task
@@ -52,7 +53,7 @@ class Epochs:
         self._rows = self._validation_rows = self._begun = 0
         self._releases = any("embedding_dp" in party.config.mechanisms() for party in member.parties)
         if folder and (path := folder.path / "releases.json").exists():
-            self._begun = msgspec.json.decode(path.read_bytes(), type=_Begun).epochs
+            self._begun = read_json(path, _Begun).epochs
 
     async def meet(self, peers: Peers, lead: str) -> None:
         self._rows = await self._training.aligned(peers, lead, "training")
@@ -94,7 +95,7 @@ class Epochs:
         if self._folder:
             (self._folder.path / "summary.json").unlink(missing_ok=True)
             if self._releases:
-                self._folder.write_json("releases.json", _Begun(self._begun))
+                write_json(self._folder.path / "releases.json", _Begun(self._begun))
 
     async def _validate(self, peers: Peers) -> dict[str, Any]:
         means, scored, kept = _Means(), self._scored() if self._metrics.entries else None, []

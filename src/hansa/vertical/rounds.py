@@ -199,9 +199,10 @@ class _Leading(_Loop):
 
     def _last_common(self, held: dict[str, list[int]]) -> int:
         own = self.saved_rounds() or [0]
-        common = set(own) - {0} or {0}  # once a round is saved, none goes back to the start
+        common = set(own)
         for partner, rounds in held.items():
-            if not (common := common.intersection(rounds or [0])):
+            is_new = not rounds and own == [0]  # once a round is saved, an empty folder is a wrong one
+            if not (common := common.intersection([0] if is_new else rounds)):
                 raise InputError(
                     f"{partner} has none of this run's checkpoints, the last of which is of round {own[-1]}; "
                     "it must use the folder that it had, or all must start again in new folders"

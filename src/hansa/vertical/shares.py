@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 from torch import nn
 
+from hansa.files import read_json, write_json
 from hansa.learning.folder import FORMAT_VERSION, RunFolder
 from hansa.learning.history import History, Record, plain
 from hansa.vertical.epochs import Epochs
@@ -33,7 +34,7 @@ class SplitRun:
 
 
 class _Summary(msgspec.Struct):
-    version: Annotated[int, msgspec.Meta(le=FORMAT_VERSION)]
+    version: int
     rounds: int
     model_round: int
     stopped_early: bool
@@ -55,16 +56,19 @@ class Share:
             networks = nn.ModuleList(party.network for party in self.learner.member.parties)
             self.folder.write_model("model.safetensors", networks)
             ending = len(trained.history), trained.model_round, trained.stopped_early
-            self.folder.write_json("summary.json", _Summary(FORMAT_VERSION, *ending, plain(self.learner.privacy())))
+            summary = _Summary(FORMAT_VERSION, *ending, plain(self.learner.privacy()))
+            write_json(self.folder.path / "summary.json", summary)
         return self._run(trained)
 
     def finished(self) -> SplitRun | None:
         """Takes up a run that an earlier process has finished, as the others may have left for good."""
         if not (self.folder and (path := self.folder.path / "summary.json").exists()):
             return None
-        summary, progress = msgspec.json.decode(path.read_bytes(), type=_Summary), self.folder.latest()
+        summary, progress = read_json(path, _Summary, FORMAT_VERSION), self.folder.latest()
+        if progress is None or progress.round != summary.rounds:  # its last checkpoint was damaged
+            return None
         history, leads = self.folder.history(summary.rounds), self.learner.member.name == self.lead
-        if progress is None or (leads and not self.schedule.has_ended(history)):
+        if leads and not self.schedule.has_ended(history):
             return None
         self.learner.restore(progress.state if summary.model_round == progress.round else progress.best)
         return self._run(Trained(history, summary.model_round, summary.stopped_early, progress.extra["mark"]))

@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from hansa.errors import InputError
-from hansa.files import PathLike, atomic_write
+from hansa.files import DamagedError, PathLike, as_json, atomic_write, from_json
 from hansa.wire.certificates import PrivateKey
 
 VERSION = 1
@@ -53,22 +53,15 @@ class Answer(Document, frozen=True):
 D = TypeVar("D", bound=Document)
 
 
-class _Versioned(msgspec.Struct):
-    version: int
-
-
 def read_document(path: PathLike, kind: type[D]) -> D:
-    content = _read(Path(path))
     try:
-        if (version := msgspec.json.decode(content, type=_Versioned).version) == VERSION:
-            return msgspec.json.decode(content, type=kind)
-    except (msgspec.DecodeError, UnicodeError):
+        return from_json(_read(Path(path)), kind, str(path), VERSION)
+    except DamagedError:
         raise InputError(f"{path} is not a Hansa {kind.__name__.lower()}, or it is damaged") from None
-    raise InputError(f"{path} has format {version}, and this Hansa reads format {VERSION}; upgrade Hansa")
 
 
 def write_document(path: PathLike, document: Document, *, overwrite: bool = False) -> None:
-    _write(Path(path), msgspec.json.format(msgspec.json.encode(document)) + b"\n", overwrite)
+    _write(Path(path), as_json(document), overwrite)
 
 
 def read_key(path: Path) -> PrivateKey:

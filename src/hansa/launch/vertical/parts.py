@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-import safetensors.torch
+import safetensors
 from torch import Tensor
 
 from hansa.errors import InputError
-from hansa.files import atomic_write
 from hansa.launch.vertical.seat import Seat
 from hansa.prepare import Preparation
 from hansa.prepare.preparation import Features
+from hansa.runs.storage import save_tensors
 
 _NAME = "model.safetensors"
 
@@ -25,9 +25,7 @@ class StoredPart:
     tensors: dict[str, Tensor]
 
     def write(self, folder: Path) -> None:
-        tensors = {name: tensor.clone().contiguous() for name, tensor in self.tensors.items()}
-        with atomic_write(folder / _NAME, overwrite=True) as file:
-            file.write(safetensors.torch.save(tensors, {"format": "pt", "party": self.party, "mark": self.mark}))
+        save_tensors(folder / _NAME, self.tensors, party=self.party, mark=self.mark)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
