@@ -105,6 +105,15 @@ def test_the_trees_running_noise_has_a_node_for_each_set_bit():
     assert running.var(1).tolist() == pytest.approx(nodes, rel=0.07)
 
 
+def test_a_skipped_round_never_cancels_noise_of_an_earlier_period():
+    process = tree_gaussian(1.0, 1, 1.0, period=2).process(torch.zeros(SIZE), weighted=False)
+    first = process.next(process.initialize(), [torch.zeros(SIZE)])
+    second = process.next(first.state, [torch.zeros(SIZE)])
+    fourth = process.next(second.state | {"round": second.state["round"] + 1}, [torch.zeros(SIZE)])
+    assert float(second.result @ first.result) / SIZE == pytest.approx(-1, abs=0.07)
+    assert float(fourth.result @ first.result) / SIZE == pytest.approx(0, abs=0.07)
+
+
 def test_sixteen_bits_are_within_a_tenth_of_central_noise():
     updates = torch.nn.functional.normalize(torch.randn(100, 250))
 

@@ -1,7 +1,7 @@
 """Central differential privacy for clients. The server sees the clipped updates, and adds the noise to their sum."""
 
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -27,6 +27,9 @@ multiplier = number(0, ends="[)")
 def require_noise_for_values(noise: float, clients: float, clip: PrivateBound, **_: Any) -> None:
     if isinstance(clip, PrivateQuantile):
         clip.value_noise(noise, clients)
+
+
+_Nodes: TypeAlias = tuple[Tensor, Tensor]  # by level of the tree: the latest noise, and the round that drew it
 
 
 @built_in(Role.PRIVATE, require_noise_for_values, noise=multiplier, clients=positive, clip=require_private_bound)
@@ -80,10 +83,11 @@ def tree_gaussian(
     the depth is `period.bit_length()`. The state holds the noise, so it must stay as secret as the updates.
     """
     layout = layout_of(update, "tree_gaussian")
-    nodes = state("nodes", torch.zeros(period.bit_length(), sum(layout.sizes), dtype=torch.float64))
+    depth = period.bit_length()
+    nodes = state("nodes", (torch.zeros(depth, sum(layout.sizes), dtype=torch.float64), torch.full([depth], -period)))
 
-    def noisy_mean(total: Any, nodes: Tensor, round: Tensor) -> tuple[Any, Tensor]:
-        change, nodes = _next_leaf(nodes, int(round) % period + 1, noise * clip)
+    def noisy_mean(total: Any, nodes: _Nodes, round: Tensor) -> tuple[Any, _Nodes]:
+        change, nodes = _next_leaf(nodes, int(round), period, noise * clip)
         return layout.from_joined((layout.joined(total) + change) / clients), nodes
 
     total = _clipped_sum(update, operators.norm(update), value(float(clip), SERVER))
@@ -93,9 +97,11 @@ def tree_gaussian(
     return result
 
 
-def _next_leaf(nodes: Tensor, leaf: int, stddev: float) -> tuple[Tensor, Tensor]:
-    """The node that ends at this leaf takes the place of the lower ones. Gives the change in the running noise."""
+def _next_leaf(nodes: _Nodes, round: int, period: int, stddev: float) -> tuple[Tensor, _Nodes]:
+    """The node that ends at this leaf takes the place of its children. Gives the change in the running noise."""
+    (noise, rounds), leaf = (part.clone() for part in nodes), round % period + 1
     level = int(math.log2(leaf & -leaf))
-    nodes = nodes.clone()
-    nodes[level] = with_gaussian(torch.zeros_like(nodes[level]), stddev)
-    return nodes[level] - nodes[:level].sum(0), nodes
+    noise[level], rounds[level] = with_gaussian(torch.zeros_like(noise[level]), stddev), round
+    # A skipped round leaves an older node in its place. Cancelling that would show its clients once too often.
+    is_child = rounds[:level] == round - 2 ** torch.arange(level)
+    return noise[level] - noise[:level][is_child].sum(0), (noise, rounds)
