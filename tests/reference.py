@@ -39,7 +39,6 @@ PACKAGES = {
 INTERNAL = {
     "Chain": "stages",
     "Client": "network training buffers personal weighted",
-    "Column": "spelled rows conventions text key as_numbers as_dates",
     "Columns": "unused_keys wants_classes require_allowed",
     "Computation": "nodes inputs outputs plan takes renamed run",
     "Coordinator": "members positions settings name run sample declare deliver retain everyone view presence announce "
@@ -76,7 +75,7 @@ INTERNAL = {
 
 # Public classes that only Hansa makes, so their constructors are internal.
 RETURNED = (
-    "Chain Client Column Computation Evaluation Forest Identity Joined JointForest Manifest Preparation Record "
+    "Chain Client Computation Evaluation Forest Identity Joined JointForest Manifest Preparation Record "
     "Reference Run Score Spent SplitRun Table Trained Type Value"
 )
 

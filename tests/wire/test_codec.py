@@ -96,7 +96,7 @@ def test_a_damaged_or_mistyped_answer_counts_whole_or_not_at_all():
             [torch.ones(t.shape) for t in sent.members]
             if hasattr(sent, "members")
             else torch.ones((), dtype=sent.dtype)
-            for sent in exchange.sent_types
+            for sent in (node.inputs[0].member for node in exchange.reductions)
         ),
     ]
     for _ in range(1000):

@@ -102,7 +102,7 @@ def serve(
     if file.vertical:
         from hansa.launch.vertical import sites as vertical
 
-        place, own = vertical.Place(identity, listen, listens=True), data and reading.of(data)
+        place, own = vertical.Place(identity, listen, listens=True), reading.of(data) if data else None
         finish(lambda: vertical.train(file, place, own, out, Console()), out, json, _AGAIN)
     elif data:
         raise InputError("the coordinator of this job holds no data; drop --data")
@@ -153,7 +153,7 @@ def join(
 
     if not (out or check):
         raise InputError("name a folder for this site's state with --out")
-    file, own = read_job(job), data and reading.of(data)
+    file, own = read_job(job), reading.of(data) if data else None
     show_log()
     if file.vertical:
         from hansa.launch.vertical import sites as vertical

@@ -19,7 +19,7 @@ from hansa.core.inference import name_of
 from hansa.core.reducers import Reducer
 from hansa.core.secrecy import Secure
 from hansa.core.steps import Chunk, Function, Host, Step
-from hansa.core.types import OpaqueType, Type
+from hansa.core.types import OpaqueType
 from hansa.randomness import CPU
 
 # Some clients, and for each of the exchange's `reads` their values.
@@ -66,10 +66,6 @@ class Exchange:
     @cached_property
     def guards(self) -> list[Guard]:
         return [node.op for node in self.work if isinstance(node.op, Guard)]
-
-    @cached_property
-    def sent_types(self) -> list[Type]:
-        return [node.inputs[0].member for node in self.reductions]
 
     @cached_property
     def masked(self) -> list[int]:
