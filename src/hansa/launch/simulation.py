@@ -31,22 +31,25 @@ class _Data:
 
 
 def start(file: JobFile, out: Path, reporter: Reporter) -> Outcome:
-    (store := Store(out)).require_new()
-    with store.recording(reporter) as recorded:
-        return _simulate(file, store, recorded, is_new=True)
+    Store(out).require_new()
+    return _recorded(file, Store(out), reporter, is_new=True)
 
 
 def resume(out: Path, reporter: Reporter) -> Outcome:
-    with (store := Store(out)).recording(reporter) as recorded:
-        return _simulate(store.job(), store, recorded, is_new=False)
+    return _recorded(Store(out).job(), Store(out), reporter, is_new=False)
+
+
+def _recorded(file: JobFile, store: Store, reporter: Reporter, *, is_new: bool) -> Outcome:
+    with store.recording(reporter) as recorded:
+        if not file.vertical:
+            return _simulate(file, store, recorded, is_new=is_new)
+        from hansa.launch.vertical import simulation  # other jobs need not wait for its libraries
+
+        return simulation.simulate(file, store, recorded)
 
 
 def _simulate(file: JobFile, store: Store, reporter: Reporter, *, is_new: bool) -> Outcome:
     """Whatever can be at fault in the input is found before anything is written."""
-    if file.vertical:
-        from hansa.launch.vertical import simulation as vertical
-
-        return vertical.simulate(file, store, reporter)
     if not file.sites:
         raise InputError("the job has no `sites` to simulate; a run between real sites goes on with `hansa serve`")
     if isinstance(file.sites, dict):
