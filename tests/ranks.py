@@ -12,6 +12,7 @@ from torch import nn
 
 from hansa.parallel import Parallel
 
+# Ranks are forked after these imports. Polars cannot be among them, as its threads would be lost.
 PRELOADED = ["hansa.site", "hansa.local.trainee", "hansa.parallel.pipeline", "torch._dynamo"]
 
 

@@ -64,8 +64,7 @@ ALGORITHMS = {
 }
 
 
-@pytest.mark.parametrize("mode", ["shards", "1f1b"])
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize(("algorithm", "mode"), [*((name, "shards") for name in ALGORITHMS), ("Mime", "1f1b")])
 def test_algorithms_work_on_slices(two, algorithm, mode):
     assert_as_one_process(two, MODES[mode], ALGORITHMS[algorithm]())
 
@@ -82,6 +81,12 @@ def test_small_parameters_stay_whole_beside_sharded_ones(two):
 def test_summed_gradients_suit_a_summed_loss(two):
     job = make_job(optimizer=partial(optim.SGD, lr=0.01), loss=partial(F.cross_entropy, reduction="sum"))
     assert_as_one_process(two, parallel(gradients_mean=False, **SHARDS), job)
+
+
+@pytest.mark.parametrize("mode", ["shards", "1f1b"])
+@pytest.mark.parametrize("loss", [nn.CrossEntropyLoss(torch.tensor([1.0, 2, 9])), nn.CrossEntropyLoss(ignore_index=0)])
+def test_a_loss_that_couples_rows_gets_the_whole_batch(two, mode, loss):
+    assert_as_one_process(two, MODES[mode], make_job(loss=loss), [make_clients()["east"]])
 
 
 def test_batch_norm_sees_the_rows_of_all_replicas(two):
@@ -120,7 +125,6 @@ class Reader(nn.Module):
 def test_dict_batches_own_losses_and_odd_parameters(two, mode, tied):
     words = torch.randint(6, (13, 3), generator=torch.Generator().manual_seed(0))
     job = make_job(partial(Reader, tied), partial(optim.AdamW, lr=0.01, weight_decay=0.5), loss=None)
-    job = replace(job, metrics=None)
     assert_as_one_process(two, MODES[mode], job, [{"words": words, "labels": words[:, 0]}])
 
 

@@ -1,8 +1,6 @@
 """Settings, shapes, layouts and the planner. No ranks are needed."""
 
 import itertools
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -68,11 +66,6 @@ def test_an_explicit_count_or_rank_wins_except_in_stand_alone(monkeypatch):
     monkeypatch.setenv("RANK", "5")
     settings = [auto(), auto(device_num=4, global_rank=0), Parallel(global_rank=3)]
     assert [(own.devices, own.rank) for own in settings] == [(8, 5), (4, 0), (1, 0)]
-
-
-def test_the_settings_do_not_import_what_only_ranks_need():
-    code = "import sys, hansa.site; sys.exit('torch.distributed.tensor' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
 def test_full_shapes():

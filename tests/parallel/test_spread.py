@@ -5,6 +5,7 @@ import os
 import threading
 import warnings
 
+import psutil
 import pytest
 import torch
 from federation import Federation, in_thread, make_data, make_job
@@ -68,6 +69,16 @@ def test_a_plan_that_leaves_the_output_divided_is_refused(two):
         lambda: Spread(seeded(0)[:1], parallel("semi_auto_parallel", plan={"0": "colwise"}))(ROWS)
     ):
         assert isinstance(error, hansa.InputError) and "different outputs" in str(error)
+
+
+def test_models_of_one_process_share_its_sockets(two):
+    def opened():
+        Spread(seeded(0), parallel())
+        before = psutil.Process().num_fds()
+        kept = [Spread(seeded(0), parallel()) for _ in range(5)]
+        return psutil.Process().num_fds() - before, len(kept)
+
+    assert all(more < models for more, models in two(opened))
 
 
 def test_ranks_run_a_compiled_model(two):

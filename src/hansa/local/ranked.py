@@ -54,7 +54,7 @@ def engine_on(leader: Leader, alone: Engine) -> Engine:
         return alone
     if not (is_plain and isinstance(loop, Loop)):
         raise InputError("`parallel` cannot spread a `train` function, or training that is private for each record")
-    if not leader.ranks:
+    if not leader.ranks and leader.parallel.backend:
         loop.forward = torch.compile(loop.forward, backend=leader.parallel.backend)
         loop.host.notes["engine"] = f"loop, compiled by {leader.parallel.backend}"
         return loop

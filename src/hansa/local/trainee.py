@@ -7,10 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from hansa import randomness, tree
+from hansa.core.columns import to_device
 from hansa.local import optimizers
 from hansa.local.batches import logits_of, loss_of, predict, size_of
 from hansa.local.descent import Descent
 from hansa.local.loop import loss_on
+from hansa.local.losses import Loss, StackedLoss
 from hansa.local.optimizers import OptimizerState, Weights
 from hansa.local.training import LocalTraining
 from hansa.parallel import Parallel, Spread
@@ -33,7 +35,7 @@ class Start:
 class Trainee:
     def __init__(self, model: nn.Module, parallel: Parallel) -> None:
         self.spread = Spread(model, parallel)
-        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.parameters: Weights = {name: p for name, p in model.named_parameters() if p.requires_grad}
 
     def ready(self, start: Start) -> None:
         self.spread.load(start.tensors)
@@ -55,7 +57,7 @@ class Trainee:
 
     def end(self) -> OptimizerState | None:
         """Gives the optimizer's whole state, if the client keeps it."""
-        state = self._kept and optimizers.saved(self._kept, self.parameters)
+        state = optimizers.saved(self._kept, self.parameters) if self._kept else None
         del self._descent, self._kept
         return state and state | {kind: self.spread.whole(state[kind]) for kind in ("tensors", "numbers")}
 
@@ -91,7 +93,14 @@ class Trainee:
 
         self._steps += 1
         self.spread.model.train()
-        return self.spread.backward(call, randomness.derive(self._key, self._steps), loss)
+        key = randomness.derive(self._key, self._steps)
+        if not (self._loss and self.spread.parallel.gradients_mean) or _is_mean_over_rows(self._loss, labels):
+            return self.spread.backward(call, key, loss)
+        # The loss may couple rows, as class weights do. So it gets the whole batch, for a second forward pass.
+        self.spread.model.zero_grad()
+        logits, _ = self.spread.linked(call, key, lambda found, _: _logits_in(found))
+        (value := loss_of(self._loss, *to_device((logits, labels), self.spread.device))).backward()
+        return value.detach()
 
     def _own(self, whole: dict[str, Any]) -> dict[str, Any]:
         """Cuts what is laid out like the named parameters."""
@@ -104,6 +113,12 @@ class Trainee:
 
 def _call_for(batch: Any, sees_labels: bool) -> tuple[Call, Any]:
     return predict(lambda *args, **kwargs: Call(args, kwargs, size_of(batch)), batch, sees_labels=sees_labels)
+
+
+def _is_mean_over_rows(loss: Loss, labels: Any) -> bool:
+    if (known := StackedLoss(loss)).of_classes:
+        return bool((labels != getattr(loss, "ignore_index", -100)).all())
+    return known.of_entries
 
 
 def _logits_in(output: Any) -> Any:

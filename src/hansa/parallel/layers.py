@@ -88,7 +88,7 @@ def stages_of(model: nn.Module, count: int) -> dict[str, int]:
 
 def planned(model: nn.Module, parallel: Parallel) -> dict[str, Any]:
     """Gives the style of each layer that the plan's patterns match."""
-    names, styles = [name for name, _ in model.named_modules() if name], {}
+    names, styles = [name for name, _ in model.named_modules() if name], dict[str, Any]()
     for pattern, style in (parallel.plan or {}).items():
         if not (matches := [name for name in names if fnmatchcase(name, pattern)]):
             raise InputError(f"`plan` has {pattern!r}, which matches none of {', '.join(names[:40])}")

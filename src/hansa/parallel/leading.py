@@ -50,9 +50,12 @@ class Leader:
             try:
                 self.ranks.share(order)
                 yield
-            except BaseException as error:
-                self.failure = self.failure or error
+            except Exception as error:
+                self.failure = error
                 raise _Broken from error
+            except BaseException as interrupt:
+                self.failure = self.failure or interrupt
+                raise
 
 
 class Mirrored(Generic[T]):
@@ -98,8 +101,9 @@ def _led(own: Leader, ranks: Ranks, work: Callable[[], T], share: bool) -> T:
         if (failure := own.failure) is None:
             with suppress(RuntimeError):  # they may be gone already
                 ranks.share((0, _FAILED, None))
+        if not isinstance(failure, Exception):
             raise
-    if isinstance(failure, HansaError) or not isinstance(failure, Exception):
+    if isinstance(failure, HansaError):
         raise failure
     raise RankError(f"a rank failed or fell silent, so this party stops. Rank 0 saw: {failure}") from failure
 

@@ -29,8 +29,7 @@ class Call:
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any], rows: int | None = None) -> None:
         self._arguments = tuple(args), dict(kwargs)
-        self._leaves = tree.flatten(self._arguments)
-        self.tensors = [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
+        self.tensors = tensors_in(self._arguments)
         lengths = [len(tensor) for tensor in self.tensors if tensor.dim()]
         self.rows = rows or next(iter(lengths), 0)
         if not self.rows or self.rows not in lengths:
@@ -66,8 +65,7 @@ class Call:
         return tree.map(cut, value)
 
     def with_tensors(self, tensors: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        given = iter(tensors)
-        return tree.pack_as(self._arguments, [next(given) if isinstance(x, Tensor) else x for x in self._leaves])
+        return refilled(self._arguments, tensors)
 
     def on(self, model: Callable[..., Any], tensors: Sequence[Any]) -> Any:
         args, kwargs = self.with_tensors(tensors)
@@ -99,3 +97,13 @@ class Output:
         """Gives one piece's term of `(value * gradient).sum()`."""
         gradient = gradient[piece.rows] if self.by_rows else gradient
         return (part * gradient.to(part.device)).sum() * piece.weight(mean=self.mean)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in tree.flatten(value) if isinstance(leaf, Tensor)]
+
+
+def refilled(template: Any, tensors: Sequence[Any]) -> Any:
+    """Undoes `tensors_in`."""
+    given = iter(tensors)
+    return tree.pack_as(template, [next(given) if isinstance(x, Tensor) else x for x in tree.flatten(template)])

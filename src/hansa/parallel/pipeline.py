@@ -29,7 +29,8 @@ class Pipeline:
         """Every stage has each micro-batch's `inputs`, so only activations travel."""
         # A schedule fixes its shapes at its first step, so a shorter batch gets another.
         key = call.outline, backward, *(layer.training for layer in self._model.modules())
-        self._schedules[key] = self._schedules.pop(key, None) or self._scheduled(call, len(inputs), backward)
+        is_known = key in self._schedules
+        self._schedules[key] = self._schedules.pop(key) if is_known else self._scheduled(call, len(inputs), backward)
         if len(self._schedules) > _SCHEDULES_KEPT:
             del self._schedules[next(iter(self._schedules))]
         stage, schedule = self._schedules[key]
@@ -79,16 +80,17 @@ class _Stage(nn.Module):
         self.caller, nodes = caller, list(self.graph.nodes)[1:]
         self.inputs, stage_of = nodes[: caller.count], _staged(nodes[caller.count :], stages)
         self.nodes = [node for node, stage in stage_of.items() if stage == own]
+        last_use = {node: max((stage_of[user] for user in node.users), default=0) for node in stage_of}
         self.received, self.sent = (
-            [node for node, stage in stage_of.items() if stage < cut <= max(map(stage_of.get, node.users), default=0)]
-            for cut in (own, own + 1)
+            [node for node, stage in stage_of.items() if stage < cut <= last_use[node]] for cut in (own, own + 1)
         )
 
     def forward(self, *received: Tensor, number: Tensor) -> Any:
         inputs, finish = self.work
         interpreter = fx.Interpreter(self.caller, garbage_collect_values=False, graph=self.graph)
         values = interpreter.env = dict(zip(self.inputs, inputs[int(number)], strict=True))
-        values.update(zip(self.received, received, strict=False))  # the first stage receives only the number
+        # The first stage receives only the number. The others get leaves, which a layer could not change in place.
+        values.update(zip(self.received, map(torch.clone, received), strict=False))
         for node in self.nodes:
             values[node] = interpreter.run_node(node)
         if self.nodes[-1].op == "output":

@@ -6,6 +6,7 @@ import math
 import os
 import pickle
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 import cloudpickle
@@ -36,7 +37,10 @@ class Ranks:
             atexit.register(dist.destroy_process_group)  # no sooner, as torchrun's ranks can meet only once
         elif (self.size, self.rank) != (dist.get_world_size(), dist.get_rank()):
             raise InputError("`device_num` or `global_rank` differs from the process group that is already running")
-        self._group = dist.new_group(backend="gloo", timeout=_FOREVER if patient and self.rank else self._timeout)
+        if patient:
+            self._group = dist.new_group(backend="gloo", timeout=_FOREVER if self.rank else self._timeout)
+        else:
+            self._group = _own_group("values", (tuple(range(self.size)),), self._timeout, "gloo")
 
     def share(self, value: Any = None) -> Any:
         """Gives rank 0's value. It is pickled, which is safe only because all ranks belong to one party."""
@@ -64,13 +68,23 @@ class Ranks:
         # `init_device_mesh` would give its groups PyTorch's timeout, not ours.
         grid = torch.arange(math.prod(shape)).view(shape)
         lines = (grid.movedim(axis, -1).reshape(-1, size).tolist() for axis, size in enumerate(shape))
-        groups = [dist.new_subgroups_by_enumeration(ranks, timeout=self._timeout)[0] for ranks in lines]
+        groups = [
+            _own_group(axis, tuple(map(tuple, ranks)), self._timeout) for axis, ranks in zip(AXES, lines, strict=True)
+        ]
         return DeviceMesh.from_group(groups, device.type, grid, mesh_dim_names=AXES)
 
     def close(self) -> None:
-        """A rank that is still waiting for this one gets an error."""
+        """Ends a `patient` group, so that a rank that is still waiting for this one gets an error."""
         dist.destroy_process_group(self._group)
         del self._group
+
+
+@cache
+def _own_group(
+    purpose: str, groups: tuple[tuple[int, ...], ...], timeout: timedelta, backend: str | None = None
+) -> Any:
+    """Each group keeps threads and sockets for good, so all the models of a process share them."""
+    return dist.new_subgroups_by_enumeration(list(map(list, groups)), timeout, backend)[0]
 
 
 def own_device(parallel: Parallel) -> torch.device:

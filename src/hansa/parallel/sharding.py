@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
-from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+from torch.distributed.tensor import DTensor, Placement, Replicate, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
 from hansa import tree
@@ -20,7 +20,7 @@ from hansa.parallel.planner import is_large
 from hansa.parallel.ranks import Ranks
 from hansa.parallel.settings import Parallel
 
-_STYLES = {
+_STYLES: dict[str, Any] = {
     "colwise": ColwiseParallel,
     "rowwise": RowwiseParallel,
     "colwise_whole": lambda: ColwiseParallel(output_layouts=Replicate()),
@@ -35,6 +35,13 @@ class Place:
     shape: torch.Size
     stage: int
     held: Tensor | None
+
+    @property
+    def placements(self) -> dict[str, Placement]:
+        """By the axes of the mesh that it lies on. A plain tensor has none."""
+        if not isinstance(self.held, DTensor):
+            return {}
+        return dict(zip(self.held.device_mesh.mesh_dim_names or (), self.held.placements, strict=True))
 
     def cut(self, whole: Tensor) -> Tensor:
         """Gives this rank's slice of a tensor that is laid out like this one, or a scalar as it is."""
@@ -87,7 +94,7 @@ def agree(model: nn.Module, parallel: Parallel, ranks: Ranks) -> None:
         raise InputError(f"ranks 0 and {odd[0]} have built different models: see `{name}`")
     digest = hashlib.sha256()
     for tensor in tensors.values():
-        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     if len(set(ranks.collect(digest.digest()))) == 1:
         return
     # Shards of different models would make a patchwork.
@@ -124,7 +131,7 @@ def _twin(model: nn.Module) -> nn.Module:
     shared = {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in model.parameters()}
     twin = copy.deepcopy(model, shared | {id(buffer): buffer for buffer in model.buffers()})
     for layer in twin.modules():
-        if getattr(layer, "inplace", None) is True:  # it would drop the hook that FSDP2 puts on the output before it
+        if getattr(layer, "inplace", None) is True:  # autograd lets nothing change the output of a divided layer
             layer.inplace = False  # type: ignore[assignment]
     return twin
 
@@ -144,7 +151,7 @@ def _shard(model: nn.Module, parallel: Parallel, mesh: DeviceMesh, elsewhere: se
     units = [*layers.units(model, in_pipeline=bool(elsewhere)).values(), *([] if elsewhere else [model])]
     for unit in units:
         if unit is model or not whole.issuperset(unit.parameters()):
-            unit.register_forward_hook(_without_views_of_weights)  # first, so that it runs before FSDP2's
+            unit.register_forward_hook(_without_views)  # first, so that it runs before FSDP2's
             fully_shard(unit, mesh=mesh["data"], reshard_after_forward=True, ignored_params=whole)
             assert isinstance(unit, FSDPModule)
             # Each replica weighs its own loss, so gradients are summed. Gloo needs both settings for that.
@@ -152,12 +159,14 @@ def _shard(model: nn.Module, parallel: Parallel, mesh: DeviceMesh, elsewhere: se
             unit.set_force_sum_reduction_for_comms(True)
 
 
-def _without_views_of_weights(unit: nn.Module, _: Any, output: Any) -> Any:
-    """FSDP2 is about to free the gathered weights, and reading a view of them would then crash the process."""
+def _without_views(unit: nn.Module, _: Any, output: Any) -> Any:
+    """FSDP2 is about to free the gathered weights. And an in-place step on any view would drop its backward hook."""
     doomed = {local(parameter).untyped_storage().data_ptr() for parameter in unit.parameters()}
 
     def safe(leaf: Any) -> Any:
-        is_view = type(leaf) in (Tensor, nn.Parameter) and leaf.untyped_storage().data_ptr() in doomed
+        if type(leaf) not in (Tensor, nn.Parameter):
+            return leaf
+        is_view = leaf._base is not None or leaf.untyped_storage().data_ptr() in doomed
         return _in_place_of(leaf, leaf.clone()) if is_view else leaf
 
     return tree.map(safe, output)

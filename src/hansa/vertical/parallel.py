@@ -173,7 +173,9 @@ class ParallelParty(Party):
             parallel.require_predictable()
         remote = spread.ranks.share(dict(remote or {}))
         keys = [
-            key for key in dict.fromkeys([*names(net.inputs), net.gt]) if key in (local or {}) and key not in remote
+            key
+            for key in dict.fromkeys([*names(net.inputs), net.gt or ""])
+            if key in (local or {}) and key not in remote
         ]
         if not isinstance(parallel.strategy, str) and keys:
             factors = dict(zip(names(self._train_net.inputs), parallel.strategy, strict=True))
