@@ -8,9 +8,10 @@ import safetensors
 from torch import Tensor
 
 from hansa.errors import InputError
+from hansa.files import read_json
 from hansa.launch.vertical.seat import Seat
 from hansa.prepare import Preparation
-from hansa.prepare.preparation import Features
+from hansa.prepare.preparation import VERSION, Features
 from hansa.runs.storage import save_tensors
 
 _NAME = "model.safetensors"
@@ -40,8 +41,7 @@ class StoredPart:
 
 
 def stored_features(seat: Seat, folder: Path) -> Features:
-    path = folder / "preparation.json"
     try:
-        return (Preparation if seat.is_lead else Features).from_json(path.read_bytes())
-    except (InputError, FileNotFoundError) as error:
-        raise InputError(f"cannot use {path}: {error}") from None
+        return read_json(folder / "preparation.json", Preparation if seat.is_lead else Features, VERSION)
+    except FileNotFoundError:
+        raise InputError(f"{folder} has lost its preparation.json; restore it from a copy") from None

@@ -26,7 +26,7 @@ from hansa.tabular.rows import as_pair
 from hansa.wire.memory import in_memory
 
 
-def simulate(file: JobFile, store: Store, reporter: Reporter) -> Outcome:
+def simulate(file: JobFile, store: Store, reporter: Reporter, unrecorded: Reporter | None = None) -> Outcome:
     """Starts a run, or goes on with the one in `store`."""
     seats, manifest = seats_of(file), manifest_of(file)
     if not isinstance(file.sites, dict) or file.sites.keys() != {seat.name for seat in seats}:

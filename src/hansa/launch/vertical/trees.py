@@ -1,8 +1,6 @@
 """What `model: trees` means in a vertical job."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
-from functools import partial
 from importlib import import_module
 from typing import ClassVar
 
@@ -10,7 +8,6 @@ from torch import Tensor
 
 from hansa.boosting import Trees, vertical
 from hansa.boosting.settings import BLIND_ROUNDS, PATIENCE, ROUNDS
-from hansa.boosting.vertical.job import TREES
 from hansa.errors import InputError
 from hansa.launch.parts import Parts
 from hansa.launch.trees import by_column
@@ -79,5 +76,5 @@ class JointTrees:
 def _job(seat: Seat, task: Task) -> vertical.SecureBoost:
     if seat.vertical.label_epsilon:
         raise InputError("--label-epsilon is for networks; the trees' gradients are encrypted instead")
-    trees = Parts(None).made("model", seat.file.model, {"trees": partial(Trees, **asdict(TREES))})
+    trees = Parts(None).made("model", seat.file.model, {"trees": Trees})
     return vertical.SecureBoost(task, trees=trees, complete_secure=seat.vertical.complete_secure)
