@@ -1,3 +1,5 @@
+import random
+from contextlib import suppress
 from dataclasses import replace
 from itertools import combinations, product
 
@@ -18,6 +20,7 @@ from hansa.protocols.secure_sum import (
     SumFailedError,
     ask_in_memory,
     collect_sum,
+    memory,
     messages,
     sum_in_memory,
 )
@@ -315,3 +318,30 @@ def test_a_round_with_no_declared_bounds_is_summed():
     for result, *parts in zip(sums, held["a"], held["b"], held["c"], strict=True):
         torch.testing.assert_close(result, sum(parts), rtol=1e-15, atol=0, check_dtype=False)
     assert clipped == [0, 0, 0]
+
+
+def garbled(message, kind, draw):
+    """Changes, drops or doubles some of a message's bytes, until what is left can be read."""
+    while True:
+        octets = bytearray(msgspec.msgpack.encode(message))
+        at, count = draw.randrange(len(octets)), draw.choice([1, 1, 2, 33])
+        octets[at : at + count] = draw.choice([draw.randbytes(count), b"", octets[at : at + count] * 2])
+        with suppress(msgspec.DecodeError, UnicodeDecodeError):
+            return msgspec.msgpack.decode(octets, type=kind)
+
+
+def test_a_garbled_message_costs_its_site_or_the_sum_and_never_gives_a_wrong_one(monkeypatch):
+    draw, left_out = random.Random(0), 0
+    for spoilt in [*range(40)] * 2:  # each of four sites gets five questions, and answers them
+        turns = iter(range(40))
+
+        def carry(message, kind, spoilt=spoilt, turns=turns):
+            # Nothing can tell a masked vector from a garbled one.
+            return garbled(message, kind, draw) if next(turns) == spoilt and type(message) is not Masked else message
+
+        monkeypatch.setattr(memory, "_through_bytes", carry)
+        with suppress(SumFailedError):
+            total = (cohort := Cohort("abcd")).collect()
+            assert total.values.tolist() == cohort.plain_sum(total.survivors)
+            left_out += bool(total.absent)
+    assert left_out

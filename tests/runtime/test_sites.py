@@ -1,10 +1,13 @@
 """Jobs between real sites, each a thread with its own TLS connection."""
 
+import errno
 import json
+import os
 import threading
 import time
 from dataclasses import replace
 from functools import partial
+from tempfile import SpooledTemporaryFile
 
 import pytest
 import torch
@@ -237,3 +240,41 @@ def test_a_loss_that_is_not_finite_leaves_a_site_out_as_in_simulation(federation
     real, simulated = job.run(federation.coordinator(), 1), job.run(hansa.Simulator(data), 1)
     assert real.history[0].absent == simulated.history[0].absent == {"west": "loss not finite"}
     assert_same_model(real.model, simulated.model)
+
+
+@pytest.mark.parametrize("recipe", [lambda job: job, partial(algorithms.fed_buff, buffer=1)])
+def test_a_full_disk_at_the_coordinator_ends_the_run_and_counts_no_torn_answer(federation, monkeypatch, recipe):
+    write, faults = SpooledTemporaryFile.write, [OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))]
+
+    def torn(file, piece):
+        if not faults:
+            return write(file, piece)
+        write(file, piece[:4])
+        raise faults.pop()
+
+    monkeypatch.setattr(SpooledTemporaryFile, "write", torn)
+    joins = federation.join(job := recipe(make_job()), {"east": make_data()["east"]})
+    with pytest.raises(hansa.HansaError, match=f"cannot write {federation.folder}: No space"):
+        job.run(federation.coordinator(sites=["east"], spool=federation.folder), 1)
+    assert isinstance(joins["east"].exception(20), hansa.StoppedError)
+
+
+def test_a_site_whose_state_is_damaged_says_so_and_does_not_blame_the_coordinator(federation):
+    def damage(record):
+        for path in (federation.folder / "east" / "kept").iterdir():
+            path.write_bytes(path.read_bytes()[:-9])
+
+    joins = federation.join(job := algorithms.scaffold(make_job()), {"east": make_data()["east"]})
+    with pytest.raises(hansa.ClientError, match="east has lost the state"):
+        job.run(federation.coordinator(sites=["east"]), 2, on_round=damage)
+    assert "damaged" in str(error := joins["east"].exception(20)) and "question" not in str(error)
+
+
+def test_a_sites_folder_is_private_and_takes_one_site_at_a_time(federation):
+    site, manifest = federation.site("east"), make_job().manifest()
+    with site.connected(manifest), pytest.raises(hansa.InputError, match="another site"), site.connected(manifest):
+        pass
+    assert not site.out.stat().st_mode & 0o077
+    site.out = site.out / ".site.lock" / "state"
+    with pytest.raises(hansa.InputError, match="cannot write"), site.connected(manifest):
+        pass

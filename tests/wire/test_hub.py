@@ -10,11 +10,12 @@ from federation import in_thread
 from hansa.errors import InputError
 from hansa.wire import identity_files
 from hansa.wire.authority import revoke_site
-from hansa.wire.codec import Parcel
+from hansa.wire.codec import MessageError, Parcel
 from hansa.wire.hub import Hub
 from hansa.wire.identity import Identity, provision
 from hansa.wire.limits import MAX_CONNECTIONS
 from hansa.wire.link import Link
+from hansa.wire.routes import Routes
 
 ANSWER = bytes(Parcel("an answer"))
 ROUTES = [
@@ -138,3 +139,13 @@ def test_a_site_is_held_to_its_connections_and_its_rate(scene, monkeypatch):
         scene.call(connections[0], ROUTES[0])
     monkeypatch.setattr("hansa.wire.mailboxes.REQUESTS_A_SECOND", 1)
     assert 429 in {scene.call(connections[-1], ROUTES[0])[0] for _ in range(20)}
+
+
+def test_a_site_refuses_a_count_of_bytes_that_cannot_be(scene, monkeypatch):
+    async def upload(*_):
+        return -1
+
+    with monkeypatch.context() as patch, closing(Link(scene.url, scene.context("north"))) as link:
+        patch.setattr(Routes, "_upload", upload)
+        assert isinstance(in_thread(link.answer, scene.ticket, Parcel("an answer")).exception(20), MessageError)
+    scene.assert_north_can_still_answer()

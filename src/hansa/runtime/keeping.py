@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from hansa.errors import InputError
+from hansa.files import DamagedError
 from hansa.runs.storage import load_tree, save_tree
 from hansa.runtime.messages import Needed
 
 
 class LostStateError(InputError):
-    """The run needs a version that this folder lacks."""
+    """The run needs a version that this folder lacks, or holds damaged."""
 
 
 class Keeping:
@@ -33,7 +34,10 @@ class Keeping:
     def load(self, version: int) -> list[Any]:
         if version not in self._versions:
             raise LostStateError(f"the run needs state that is not in {self._folder}; join with the folder used before")
-        return load_tree(self._path(version))
+        try:
+            return load_tree(self._path(version))
+        except DamagedError as error:
+            raise LostStateError(str(error)) from None
 
     def prune(self, needed: Needed) -> None:
         for version in {version for version in self._versions if version <= needed.newest} - set(needed.versions):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -13,6 +12,7 @@ import torch
 
 from hansa.core.computation import Computation
 from hansa.errors import InputError, StoppedError
+from hansa.files import exclusive, writing
 from hansa.manifest import Manifest
 from hansa.privacy.metering import Meter
 from hansa.runtime.answering import Answering, RefusalError
@@ -105,7 +105,8 @@ def participating(
 ) -> Iterator[Participant]:
     with ExitStack() as stack:
         link = Link(url, context := identity.client_context(), patience)
-        stack.enter_context(_claimed(out))
+        _make_private(out)
+        stack.enter_context(exclusive(out / ".site.lock", f"another site is running in {out}; stop it first"))
         stack.callback(link.leave)
         heartbeat = stack.enter_context(closing(Heartbeat(Link(url, context, patience=0))))
         gate = Gate(manifest, out / "sent.jsonl")
@@ -121,14 +122,8 @@ def check_coordinator(url: str, identity: Identity, manifest: Manifest) -> None:
         manifest.require_same(link.fetch(ticket, MAX_UNSIZED))
 
 
-@contextmanager
-def _claimed(out: Path) -> Iterator[None]:
+def _make_private(out: Path) -> None:
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file; a site needs a folder")
-    out.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with (out / ".site.lock").open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            raise InputError(f"another site is running in {out}; stop it, or choose another folder") from None
-        yield
+    with writing(out):
+        out.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -4,7 +4,7 @@ import secrets
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import torch
@@ -49,16 +49,16 @@ class Link:
 
     def answer(self, question: Ticket, parcel: Parcel) -> None:
         path, received = f"/answers/{question.id}?attempt={secrets.token_hex(8)}&size={parcel.size}", 0
-        is_in_doubt = False
+        is_in_doubt, count = False, Annotated[int, msgspec.Meta(ge=0, le=parcel.size)]
 
         def send_chunk() -> None:
             nonlocal received, is_in_doubt
             if is_in_doubt:  # an empty chunk asks how much came through
-                received = self._json("PUT", f"{path}&offset=0", int)
+                received = self._json("PUT", f"{path}&offset=0", count)
             is_in_doubt, length = True, min(CHUNK, parcel.size - received)
             pieces = parcel.pieces(received, received + length, _PIECE)
             body = b"".join(pieces) if length <= _PIECE else pieces
-            received, is_in_doubt = self._json("PUT", f"{path}&offset={received}", int, body, length), False
+            received, is_in_doubt = self._json("PUT", f"{path}&offset={received}", count, body, length), False
 
         while received < parcel.size:
             self._persist(send_chunk)
@@ -73,7 +73,7 @@ class Link:
     def close(self) -> None:
         self._connection.close()
 
-    def _json(self, method: str, path: str, kind: type[T], body: Any = b"", length: int = 0) -> T:
+    def _json(self, method: str, path: str, kind: Any, body: Any = b"", length: int = 0) -> Any:
         with self._connection.request(method, path, body, length) as response:
             content = response.read(MAX_NOTICE)
         try:

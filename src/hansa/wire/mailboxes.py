@@ -11,9 +11,10 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from tempfile import SpooledTemporaryFile
+from tempfile import SpooledTemporaryFile, gettempdir
 from typing import Any
 
+from hansa.files import writing
 from hansa.wire.codec import MessageError, Parcel, decode_file
 from hansa.wire.limits import POLL_SECONDS, REQUESTS_A_SECOND
 from hansa.wire.notices import Notice, Ticket
@@ -39,15 +40,18 @@ class Answer:
 
     def __init__(self, attempt: str, size: int, spool: Path | None) -> None:
         self.attempt, self.size, self.received, self.time = attempt, size, 0, time.monotonic()
-        self._file = SpooledTemporaryFile(_IN_MEMORY, dir=str(spool) if spool else None)  # noqa: SIM115
+        self._folder = str(spool or gettempdir())
+        self._file = SpooledTemporaryFile(_IN_MEMORY, dir=self._folder)  # noqa: SIM115
 
     @property
     def is_whole(self) -> bool:
         return self.received == self.size
 
     def append(self, piece: bytes) -> None:
-        self.received += self._file.write(piece)
-        self.time = time.monotonic()
+        with writing(self._folder):
+            self._file.write(piece)
+            self._file.flush()
+        self.received, self.time = self.received + len(piece), time.monotonic()
 
     def read(self) -> Any:
         if not self.size:
@@ -56,7 +60,8 @@ class Answer:
             return decode_file(file, self.size)
 
     def discard(self) -> None:
-        self._file.close()
+        with suppress(OSError):  # closing writes again what a full disk refused
+            self._file.close()
 
 
 @dataclass
@@ -113,6 +118,7 @@ class Mailboxes:
         self.announcements: dict[str, Posted] = {}
         self.stopped: str | None = None
         self.progress = asyncio.Event()
+        self.fault: OSError | None = None  # why an answer could not be stored, until the hub's caller is told
         self._finished: dict[str, Answer] = {}  # answers to assigned questions, until they are taken
 
     def notice(self, box: Mailbox) -> Notice:
@@ -148,7 +154,7 @@ class Mailboxes:
     async def take(self, seconds: float) -> tuple[str, Answer] | None:
         self._shelve()
         if not self._finished:
-            await _wait(self.progress, seconds)
+            await self._await_progress(seconds)
             self._shelve()
         site = min(self._finished, key=lambda site: self._finished[site].time, default=None)
         return None if site is None else (site, self._finished.pop(site))
@@ -159,6 +165,12 @@ class Mailboxes:
             box.empty()
         while self._finished:
             self._finished.popitem()[1].discard()
+
+    async def _await_progress(self, seconds: float) -> None:
+        await _wait(self.progress, seconds)
+        fault, self.fault = self.fault, None
+        if fault:
+            raise fault
 
     def _shelve(self) -> None:
         """Frees the mailboxes of the sites that have finished what was assigned."""
@@ -192,7 +204,7 @@ class Mailboxes:
             if now - reminded > _REMIND_SECONDS:
                 _log.warning("still waiting for %s%s", ", ".join(missing[:10]), ", ..." * (len(missing) > 10))
                 reminded = now
-            await _wait(self.progress, _LOOK_SECONDS)
+            await self._await_progress(_LOOK_SECONDS)
 
     async def presence(self) -> dict[str, tuple[str, float | None]]:
         """Says how each site stands, and when it was last heard, in seconds since 1970."""

@@ -87,12 +87,21 @@ class Routes:
             box.replace_answer(answer := Answer(attempt, size, self.mailboxes.spool))
         async for piece in request.content.iter_any():
             if box.answer is answer and answer.received == position:
-                answer.append(piece)
+                self._store(box, answer, piece)
             position += len(piece)
             box.hear()
         if answer.is_whole:
             self.mailboxes.progress.set()
         return answer.received
+
+    def _store(self, box: Mailbox, answer: Answer, piece: bytes) -> None:
+        try:
+            answer.append(piece)
+        except OSError as error:
+            box.replace_answer(None)  # some of the piece may have been written, so the upload cannot be resumed
+            self.mailboxes.fault = error
+            self.mailboxes.progress.set()
+            raise web.HTTPInsufficientStorage from None
 
 
 def site_of(request: web.BaseRequest, admit: Callable[[bytes], str]) -> str:

@@ -11,7 +11,7 @@ from hansa.errors import InputError
 from hansa.protocols.secure_sum import Answer, Contributor, Question, RefusalError
 from hansa.protocols.secure_sum.messages import Confirm, Mask
 from hansa.runtime.masked.promises import Promises
-from hansa.runtime.masked.rings import MOST_SITES, addends_of, masked_reducers, outline_of
+from hansa.runtime.masked.rings import addends_of, masked_reducers, outline_of
 from hansa.runtime.masked.roll import Precedent, Roll
 from hansa.wire.identity import Identity
 
@@ -43,8 +43,8 @@ class Contributing:
         return answer
 
     def _join(self, roll: Roll | None) -> tuple[Roll, Contributor]:
-        if roll is None or len(roll.sites) > MOST_SITES:
-            raise RefusalError("the coordinator began a secure sum without a roll that fits it")
+        if roll is None:
+            raise RefusalError("the coordinator began a secure sum without a roll")
         try:
             rings, terms = roll.derive(self._exchange, self._label)
             contributor = Contributor(self._identity, terms, rings.encode(self._addends), self._promised.digests)

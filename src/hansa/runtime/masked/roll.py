@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import torch
@@ -12,18 +12,20 @@ from hansa.core.exchange import Exchange, Reply
 from hansa.core.secrecy import TWO_SITES, Secure
 from hansa.errors import InputError
 from hansa.protocols.secure_sum import Security, Terms
-from hansa.runtime.masked.rings import Outline, Rings, masked_reducers
+from hansa.runtime.masked.rings import MOST_SITES, Outline, Rings, masked_reducers
 from hansa.wire.codec import Parcel, bytes_of
 
 REAL = "secure sums ran the real protocol"
 SHORT = "short of the quorum"
 PROTOCOL_BYTES = 2**18  # of any answer but the masked values: enough for a share for each of the most sites
 
+Sites = Annotated[tuple[str, ...], msgspec.Meta(max_length=MOST_SITES)]
+
 
 class Roll(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The coordinator's proposal. Each site derives the terms from it, and the protocol fails unless all are equal."""
 
-    sites: tuple[str, ...]
+    sites: Sites
     quorum: int
     outlines: list[Outline]
 
@@ -42,7 +44,7 @@ class Precedent(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """How far an earlier sum of the same values went at a site. It will take part again only in the same way."""
 
     roll: Roll
-    survivors: tuple[str, ...] | None = None
+    survivors: Sites | None = None
 
 
 def setting_of(exchange: Exchange) -> Secure:
