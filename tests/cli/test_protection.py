@@ -77,5 +77,28 @@ def test_under_a_budget_new_rows_are_read_as_the_training_rows_were(tmp_path):
     (job := tmp_path / "job.yaml").write_text(
         f"table: {{label: ill}}\nsites: site.csv\nrounds: 1\nprivacy: {{epsilon: 1, declared: {declared}}}"
     )
-    assert "unless you add --decimal ," in hansa("run", job, "--out", tmp_path / "run").err
+    assert "misread; add --decimal ," in hansa("run", job, "--out", tmp_path / "run").err
     assert hansa("predict", tmp_path / "run", tmp_path / "site.csv", "--out", tmp_path / "scores.csv").status == 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ("privacy: {epsilon: 3}", "holds against everyone else"),
+        ("secure: true\nprivacy: {epsilon: 3, clients: 4, colluders: 0}", "does not hold against another site"),
+        ("privacy: {epsilon: 500}", "promises little"),
+        (
+            "privacy: {epsilon: 3, declared: {bounds: {age: [0, 99]}, classes: [a, b], complete: true}}",
+            "columns: 'age'",
+        ),
+        ("secure: true", "sets no `quorum`"),
+    ],
+)
+def test_explain_says_against_whom_a_guarantee_holds(tmp_path, settings, words):
+    (job := tmp_path / "job.yaml").write_text(f"table: {{label: churn, most_features: 10}}\nrounds: 2\n{settings}")
+    assert words in hansa("explain", job).out
+
+
+def test_init_writes_no_job_that_the_sites_would_refuse(tmp_path):
+    assert_refused(hansa("init", tmp_path / "job.yaml", "--label", "y", "--model", "trees", "--epsilon", "2"), "trees")
+    assert not (tmp_path / "job.yaml").exists()

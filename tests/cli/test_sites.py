@@ -180,6 +180,7 @@ def test_a_private_secure_job_is_charged_to_each_sites_ledger_and_survives_a_kil
         results = parties.results(processes | {"b": parties.start("b")})
     assert all(3.5 < result["privacy"]["epsilon"] <= 4 for result in results.values())
     assert results["a"]["sites"]["a"]["training_rows"] == 1500
+    assert results["a"]["sites"]["a"]["federated"]["auc"]["value"] > 0.8 and not results["hub"]["scores"]
     assert_same_weights(tmp_path / "b", tmp_path / "hub")
     spent = results["a"]["privacy"]["epsilon"]
     assert f"epsilon {spent:.3g} " in hansa("ledger", tmp_path / "keys/a", "--delta", 1e-6).out

@@ -192,3 +192,14 @@ def test_a_column_of_measurements_is_not_lost_as_an_id(tmp_path):
         result_of(*train, tmp_path / run, "--ignore", "level", *options)
         names = Preparation.from_json((tmp_path / run / "preparation.json").read_text()).feature_names
         assert sorted(names) == sorted(expected)
+
+
+@pytest.mark.parametrize("model", ["linear", "trees"])
+def test_predict_tells_of_unknown_categories_and_blanks(tmp_path, model):
+    files = two_sites(tmp_path)
+    result_of("train", *files, "--label", "churn", "--model", model, "--rounds", 2, "--out", tmp_path / "run")
+    rows = customers(4, 3)
+    new = write(tmp_path / "new.csv", [rows[0] | {"plan": "Gold"}, rows[1] | {"age": ""}, *rows[2:]])
+    told = hansa("predict", tmp_path / "run", new, "--out", tmp_path / "new-scores.csv").err
+    assert "1 of 4 cells of 'plan'" in told and "'Gold'" in told and "blank: 'age' in 1" in told
+    assert "note" not in hansa("predict", tmp_path / "run", files[0], "--out", tmp_path / "scores.csv").err

@@ -143,4 +143,4 @@ def test_securing_a_job_leaves_a_plain_one_with_the_same_parts_plain():
     flows = replace(job, secure=True).manifest().flows
     assert not any(flow.masked for flow in job.manifest().flows)
     in_clear = [flow.name for flow in flows if not (flow.masked or flow.step.startswith("every"))]
-    assert len(in_clear) == 2 and all(name.startswith("only the names and shapes") for name in in_clear)
+    assert len(in_clear) == 2 and all(name.startswith("the names and shapes") for name in in_clear)

@@ -25,10 +25,9 @@ def print_json(outcome: Outcome, out: Path) -> None:
 def print_tables(outcome: Outcome, out: Path) -> None:
     console = Console(width=None if sys.stdout.isatty() else 160, highlight=False, markup=False, emoji=False)
     notes: dict[str, None] = {}  # an ordered set
+    used = "held out" if any(site.held_out_rows for site in outcome.sites.values()) else "trained on"
     tables = {
-        "Each site's model alone and the federated one, on the rows that the site held out": _site_table(
-            outcome, notes
-        ),
+        f"Each site's model alone and the federated one, on the rows that the site {used}": _site_table(outcome, notes),
         "The label holder's model alone and the joint one, on the common rows held out": _joint_table(outcome, notes),
         "The joint model" if outcome.vertical else "The federated model": _pooled_table(outcome, notes),
     }

@@ -1,12 +1,15 @@
 """The commands that run a job between real sites."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hansa.cli.console import Console, inert, say, show_log
 from hansa.cli.finishing import finish
 from hansa.cli.options import AS_WRITTEN, Reading, TableJob
 from hansa.errors import InputError
+
+if TYPE_CHECKING:
+    from hansa.launch.job_file import JobFile
 
 _AGAIN = "The same command goes on from here."
 
@@ -19,13 +22,18 @@ def init(file: Path = Path("job.yaml"), /, *, job: TableJob, quorum: int | None 
         quorum: Let a round go on with this many sites, when others are down.
     """
     write_job(file, job.settings() | {"quorum": quorum})
+    if job.secure and not quorum:
+        say("note: without --quorum, a coordinator could open a sum over only two sites")
 
 
 def write_job(file: Path, settings: dict[str, Any]) -> None:
     from hansa.files import atomic_write
-    from hansa.launch.job_yaml import as_yaml, parse_job
+    from hansa.launch.job_yaml import as_yaml, parse_job, references
 
-    content = as_yaml(parse_job(settings))
+    job = parse_job(settings)
+    if not references(settings):  # a user's own code need not be at hand yet
+        _explained(job, json=False)  # fails as every site would
+    content = as_yaml(job)
     try:
         with atomic_write(file, overwrite=False) as written:
             written.write(content)
@@ -41,15 +49,19 @@ def explain(job: Path, /, *, json: bool = False) -> None:
         job: The job file.
         json: Print it as one JSON object.
     """
-    from hansa.launch import explanation, manifests
     from hansa.launch.job_yaml import read_job
 
-    if (file := read_job(job)).vertical:
+    print(_explained(read_job(job), json))
+
+
+def _explained(file: "JobFile", json: bool) -> str:
+    from hansa.launch import explanation, manifests
+
+    if file.vertical:
         from hansa.launch.vertical import explanation as vertical
 
-        print(vertical.manifest_of(file).to_json() if json else inert(vertical.explained(file)))
-    else:
-        print(manifests.manifest_of(file).to_json() if json else inert(explanation.explained(file)))
+        return vertical.manifest_of(file).to_json() if json else inert(vertical.explained(file))
+    return manifests.manifest_of(file).to_json() if json else inert(explanation.explained(file))
 
 
 def ledger(file: Path, /, *, delta: float = 1e-5) -> None:

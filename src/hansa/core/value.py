@@ -62,7 +62,12 @@ class Value:
         raise DefinitionError(f"{self.type} has no content while it is traced; use `hansa.map` to work on it")
 
     __bool__ = __float__ = __int__ = __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _has_no_content
+    __pow__ = __rpow__ = __abs__ = __matmul__ = _has_no_content
     __hash__ = object.__hash__
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
+        raise DefinitionError(f"`{function.__name__}` cannot take a placed value; call it inside `hansa.map`")
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"a placed value has no `{name}`; use `hansa.map` to work on its content")

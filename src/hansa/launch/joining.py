@@ -115,7 +115,8 @@ class Joining:
     def _own_scores(self, trained: _Trained, store: Store) -> SiteOutcome:
         """Needs no coordinator, so it is done after leaving."""
         job, named, joined = trained
-        evaluation = joined.scores.get(VALIDATION) or (None if self.file.table else joined.scores.get(TRAIN))
+        holds_out = self.file.table and not self.file.privacy
+        evaluation = joined.scores.get(VALIDATION) or (None if holds_out else joined.scores.get(TRAIN))
         federated = evaluation.pooled if evaluation else {}
         if preparation := store.preparation():
             store.keep_curves(curves_on(job, joined.model, own=[named[VALIDATION]]))

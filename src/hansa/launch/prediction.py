@@ -21,6 +21,7 @@ from hansa.learning.folder import RunFolder
 from hansa.metrics import Task
 from hansa.metrics.tasks import Kind
 from hansa.prepare import Preparation
+from hansa.prepare.surprises import Surprises
 from hansa.tabular import models
 from hansa.tabular.rows import cell_by_cell
 from hansa.tabular.scores_file import Predictions, write_scores
@@ -69,6 +70,7 @@ def require_free(out: Path, sources: Sequence[Path], overwrite: bool) -> None:
 def _scored(
     tables: Iterator[Table], preparation: Preparation, outputs: Callable[[Tensor], Tensor], reporter: Reporter
 ) -> Iterator[Predictions]:
+    surprises = Surprises(preparation)
     for index, table in enumerate(tables):
         has_ids = preparation.id is not None and preparation.id in table
         if preparation.id and not has_ids and not index:
@@ -76,6 +78,9 @@ def _scored(
         labels = table[preparation.label.column].text.to_list() if preparation.label.column in table else None
         ids = preparation.ids(table) if has_ids else None
         yield Predictions(outputs(preparation.features(table)), ids, labels)
+        surprises.add(table)
+    for notice in surprises.notices():
+        reporter.notice(notice)
 
 
 def _of_python_job(file: JobFile, run: Path, source: Path, site: str | None) -> tuple[Predictions, Task]:

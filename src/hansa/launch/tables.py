@@ -49,7 +49,10 @@ def tell(preparation: Preparation, reporter: Reporter) -> None:
 def tell_of_spelling(table: Table, reporter: Reporter) -> None:
     """Under a budget one cell may not settle how another is read, but the user can."""
     if options := next(iter(table)).conventions.unusual():
-        reporter.notice(f"{table.source} will be misread under a privacy budget, unless you add {' '.join(options)}")
+        reporter.notice(
+            f"under a privacy budget each cell is read on its own, so one like 1,234 or 01/02/2024 in {table.source} "
+            f"would be misread; add {' '.join(options)}"
+        )
 
 
 def require_readable(table: Table, columns: Columns) -> None:

@@ -104,7 +104,7 @@ def _clear_flow(step: str, reduction: Node, at_most: bool) -> Flow:
     require_plain(sent)
     about, protection = reducer.about or "a value", _UNPROTECTED if reducer.secure else IN_TRANSIT
     if reducer.is_masked:
-        name, content = f"only the names and shapes in {about}", "names and shapes"
+        name, content = f"the names and shapes, but not the numbers, in {about}", "names and shapes"
         return Flow(step, name, content, MAX_UNSIZED, at_most, protection=protection)
     return Flow(step, f"{about}, {reducer.fate}", str(sent), _most_bytes(sent), at_most, protection=protection)
 
