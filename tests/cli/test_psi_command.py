@@ -35,7 +35,7 @@ def test_ids_stay_text_and_each_counts_once(listing, tmp_path):
     result = hansa("psi", bank, shop, "--id", "customer", "--id", "client", "--out", "common.csv")
     assert result.out == "Common ids: 4 (bank has 8, shop has 9)\n"
     assert read(tmp_path / "common.csv") == [{"customer": id} for id in ["NA", "a", "café", "x,y"]]
-    assert "'8.0' looks formatted" in result.err
+    assert "'8.0' is formatted as a number" in result.err
     assert "bank.csv, line 5, column 'customer': 'a' is in an earlier row too" in result.err
     assert "line 6, column 'customer': an empty cell is no id, so the row matches nothing (the first of 3" in result.err
 
@@ -47,6 +47,40 @@ def test_stored_numbers_match_their_digits(listing, tmp_path):
     files = listing("bank", ["7", "123456789012", "9"]), "shop.parquet", "clinic.xlsx"
     assert result_of("psi", *files, "--id", "customer", "--out", "common.csv")["common"] == 2
     assert common(tmp_path / "common.csv") == ["123456789012", "7"]
+
+
+@pytest.mark.parametrize("title", ["Customers\n", "Customers, March 2024\n\n", "Customers\nExported:,today\n"])
+@pytest.mark.parametrize("ids", [["7", "12"], ["ann", "bo"]])
+def test_a_title_above_a_single_column_is_passed_over(listing, tmp_path, title, ids):
+    (tmp_path / "bank.csv").write_text(title + "\n".join(["Customer", *ids]))
+    result = result_of("psi", "bank.csv", listing("shop", ids), "--id", "customer", "--count")
+    assert (result["common"], result["ids"]["bank"]) == (2, 2)
+
+
+def test_a_column_of_whole_floats_matches_plain_digits(listing, tmp_path):
+    files = listing("bank", ["7.0", "nan", "10.0", "12.0"]), listing("shop", ["10", "7", "nan", "1"])
+    assert "'7.0' is read without its .0" in hansa("psi", *files, "--id", "customer", "--out", "common.csv").err
+    assert common(tmp_path / "common.csv") == ["10", "7"]
+
+
+def test_rounded_ids_match_nothing_and_are_no_repeats(listing):
+    ids = ids_of(read_table(listing("bank", ["1.23457E+11", "5", "1.23457E+11", "1,23457E+11"])), "customer")
+    assert ids.distinct == ["5"]
+    assert ["line 2" in notice and "rounded by a spreadsheet" in notice for notice in ids.notices] == [True]
+
+
+@pytest.mark.parametrize(
+    ("cells", "cause"),
+    [
+        ('"1,007"\n"1,008"', "'1,007', which is formatted as a number"),
+        ("1,007\n1,008", "a number such as 1,007 lacks quotes"),
+        ("1.23457E+11\n1.23457E+11", "'1.23457E+11' is rounded by a spreadsheet, as all ids are"),
+    ],
+)
+def test_ids_that_a_spreadsheet_has_spoiled_are_refused_with_the_cause(listing, tmp_path, cells, cause):
+    (tmp_path / "bank.csv").write_text(f"customer\n{cells}\n")
+    result = hansa("psi", "bank.csv", listing("shop", ["1007", "1008"]), "--id", "customer", "--out", "common.csv")
+    assert result.status == 2 and cause in result.err
 
 
 def test_a_formula_stays_text(listing, tmp_path):

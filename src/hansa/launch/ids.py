@@ -16,10 +16,11 @@ from hansa.data.tables.words import DASHES, MISSING
 from hansa.errors import InputError
 
 _NO_ID = pl.Series([*MISSING, *DASHES]).implode()
-_ROUNDED = r"^[0-9](?:[.,][0-9]+)?[eE]\+[0-9]{2}$"  # as a spreadsheet shows a long number
-_FORMATTED = (
-    r"^[0-9]{1,3}(?:,[0-9]{3})+$|^[0-9]+\.0+$|[\uff01-\uff5e\p{Cf}]"  # 1,007 or 7.0, or wide or invisible signs
-)
+_ROUNDED = r"^[0-9](?:[.,][0-9]+)?[eE]\+[0-9]{2}$"  # 1.23457E+11 stands for a million ids
+_FORMATTED = r"^[1-9][0-9]{0,2}(?:,[0-9]{3})+$|^[0-9]+\.0+$"  # 1,007 or 7.0
+_ODD_SIGNS = r"[\uff01-\uff5e\p{Cf}]"
+_WHOLE_FLOAT = r"^-?(?:0|[1-9][0-9]{0,14})\.0$"
+_AS_TEXT = "export the ids again, as text"
 _TINY = 0.01  # of the smallest party's ids
 _SAMPLE = 1000
 
@@ -52,7 +53,8 @@ class Ids:
         example = next(id for id in sample if _shape(id) == shape)
         shortest, longest = min(map(len, self.distinct)), max(map(len, self.distinct))
         length = f"{shortest}" if shortest == longest else f"{shortest} to {longest}"
-        return f"{self.source} has {len(self.distinct):,} ids of {length} characters, such as {quoted(example)}"
+        cause = ", which is formatted as a number" * bool(re.search(_FORMATTED, example))
+        return f"{self.source} has {len(self.distinct):,} ids of {length} characters, such as {quoted(example)}{cause}"
 
 
 def ids_of(table: Table, column: str, *, repeats: bool = False) -> Ids:
@@ -65,21 +67,29 @@ def ids_in(batches: Iterable[Table], column: str, *, repeats: bool = False) -> I
     parts = [batch[column] for batch in batches]
     spelled, rows = pl.concat(part.spelled for part in parts), pl.concat(part.rows for part in parts)
     found, source = replace(parts[0], spelled=spelled, rows=rows), parts[0].conventions.source
-    text = _whole_numbers(spelled, source).str.normalize("NFC")
-    stands_for_none = text.is_in(_NO_ID)
-    is_blank = (text == "") | (stands_for_none & text.is_duplicated())  # one NA may be Namibia; several are gaps
+    stands_for_none = spelled.is_in(_NO_ID)
+    is_blank = (spelled == "") | (stands_for_none & spelled.is_duplicated())  # one NA may be Namibia; several are gaps
+    is_float = spelled.str.contains(_WHOLE_FLOAT)
+    if are_floats := is_float.any() and (is_float | stands_for_none).all():  # as pandas writes numbers with a gap
+        is_blank = stands_for_none
+    is_rounded = spelled.str.contains(_ROUNDED)
     if is_blank.all():
         raise InputError(f"{source} has no ids in the column {quoted(found.name)}; name another with --id")
-    cells = text.set(is_blank, None)
-    is_repeat = ~is_blank & ~cells.is_first_distinct()
+    if (is_blank | is_rounded).all():
+        raise InputError(f"{_first(found, source, is_rounded)} is rounded by a spreadsheet, as all ids are; {_AS_TEXT}")
+    text = spelled.str.strip_suffix(".0") if are_floats else spelled.str.normalize("NFC")
+    cells = text.set(is_blank | is_rounded, None)
+    is_repeat = cells.is_not_null() & ~cells.is_first_distinct()
     if is_repeat.any() and not repeats:
         raise _repeated(found, source, cells, is_repeat)
     remarks = [
         (is_blank, "is no id, so the row matches nothing"),
         (stands_for_none & ~is_blank, "is taken for an id; empty the cell if it stands for none"),
         (is_repeat, "is in an earlier row too, and counts as one id"),
-        (text.str.contains(_ROUNDED), "looks like a number that a spreadsheet has rounded; export ids as text"),
-        (text.str.contains(_FORMATTED), "looks formatted, and matches only an id that is spelled just so"),
+        (is_float & are_floats, "is read without its .0, as every id ends so"),
+        (is_rounded, f"is rounded by a spreadsheet, so the row matches nothing; {_AS_TEXT}"),
+        (text.str.contains(_FORMATTED), f"is formatted as a number, and does not match plain digits; {_AS_TEXT}"),
+        (text.str.contains(_ODD_SIGNS), "has a wide or invisible character, and matches only an id that has it too"),
     ]
     notices = [f"{_first(found, source, rows)} {words}{_among(rows)}" for rows, words in remarks if rows.any()]
     return Ids(source, found.name, cells, notices)
@@ -91,16 +101,10 @@ def explain_overlap(count: int, held: Sequence[Ids], sizes: Iterable[int] = ()) 
         return None
     found = f"only {count:,} of the ids {'is' if count == 1 else 'are'}" if count else "none of the ids is"
     return (
-        f"{found} held by all parties. {'; '.join(ids.describe() for ids in held)}. Ids match only if they are spelled "
-        "alike, so check that all parties name the same kind of id, and compare leading zeros, letter case and prefixes"
+        f"{found} held by all parties.\n{'; '.join(ids.describe() for ids in held)}. "  # reports keep only one line
+        "Ids match only if they are spelled alike, so check that all parties name the same kind of id, "
+        "and compare leading zeros, letter case and prefixes"
     )
-
-
-def _whole_numbers(spelled: pl.Series, source: Source) -> pl.Series:
-    """One gap makes pandas store whole numbers as floats. So in Parquet, a column of 7.0 and 12.0 is 7 and 12."""
-    if source.separator or source.sheet or not spelled.str.contains(r"^(?:-?[0-9]{1,15}\.0|NaN|)$").all():
-        return spelled
-    return spelled.str.strip_suffix(".0").replace("NaN", "")
 
 
 def _repeated(column: Column, source: Source, cells: pl.Series, is_repeat: pl.Series) -> InputError:

@@ -43,7 +43,7 @@ class Matching:
             raise InputError(f"{self.out} is a file to match; choose another --out")
         if self.out and (self.out.is_dir() or (self.out.exists() and not self.overwrite)):
             raise InputError(f"{self.out} already exists; choose another --out, or add --overwrite to replace a file")
-        ids = ids_in(stream_table(file, **reading), column, repeats=True)
+        ids = ids_in(stream_table(file, column=column, **reading), column, repeats=True)
         for notice in ids.notices:
             self.notice(notice)
         return ids

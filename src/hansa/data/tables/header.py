@@ -7,6 +7,7 @@ from hansa.data.tables.words import MISSING, column_key, quoted
 from hansa.errors import InputError
 
 HEAD_ROWS = 200
+_TITLE_ROWS = 10
 _NUMERIC = re.compile(r"[+-]?[.,]?\d[\d.,:/ -]*(?:[eE][+-]?\d+)?")
 _PANDAS_INDEX = re.compile(r"Unnamed: \d+(?:\.\d+)?|__index_level_\d+__")
 
@@ -17,8 +18,19 @@ def usual_length(lengths: list[int]) -> int:
     return max(counts, key=lambda length: length * counts[length])
 
 
-def find_header(head: list[list[str]]) -> int:
-    """The index of the header among a file's first rows, none of which is empty."""
+def find_header(head: list[list[str]], column: str | None = None) -> int:
+    """The index of the header among a file's first rows, none of which is empty.
+
+    Above a single column, a title has the shape of a header. Only the `column`'s name tells them apart.
+    """
+    by_shape = _header_by_shape(head)
+    if column is None or column_key(column) in map(column_key, head[by_shape]):
+        return by_shape
+    names = [[column_key(cell) for cell in row if cell] for row in head[:_TITLE_ROWS]]
+    return names.index([column_key(column)]) if [column_key(column)] in names else by_shape
+
+
+def _header_by_shape(head: list[list[str]]) -> int:
     length = usual_length([len(row) for row in head])
     fullest = max(_filled(row) for row in head if len(row) == length)
     # Titles fill few cells, and a comment only looks like a row if its commas happen to fit.

@@ -25,12 +25,12 @@ class Batch:
     rows: pl.Series
 
 
-def lay_out(source: Source, grids: Iterable[pl.DataFrame]) -> Iterator[Batch]:
+def lay_out(source: Source, grids: Iterable[pl.DataFrame], column: str | None) -> Iterator[Batch]:
     grids = (grid.filter(_HAS_CONTENT) for grid in grids)
     start = _take_head(source, grids)
     source.require_width(start["cells"].head(HEAD_ROWS).list.len().sort()[-1])
     head = start["cells"].head(HEAD_ROWS).to_list()
-    index = find_header(head)
+    index = find_header(head, column)
     layout = _Layout(source, head[index], lengths=[len(row) for row in head[index : index + 2]])
     require_header(source.at(start["row"][index]), [head[index][position] for position in layout.named])
     batches = (layout.batch(grid) for grid in chain([start[index + 1 :]], grids) if grid.height)
@@ -92,9 +92,10 @@ class _Layout:
             cell = _CELLS.list.get(position, null_on_oob=True)
             if position > self.named[0] and (found := grid.select("row", cell).filter(_CELLS != "")).height:
                 row, text = found.row(0)
+                cause = ", as when a number such as 1,007 lacks quotes" * (self.source.separator == ",")
                 raise InputError(
                     f"{self.source.at(row)}: {quoted(text)} is in column {position + 1}, which has no name; "
-                    "name the column, or check the row for a cell too many"
+                    f"name the column, or check the row for a cell too many{cause}"
                 )
 
 

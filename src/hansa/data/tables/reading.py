@@ -41,28 +41,32 @@ def stream_table(
     sheet: str | None = None,
     decimal: str | None = None,
     dates: str | None = None,
+    column: str | None = None,
 ) -> Iterator[Table]:
     """Yields the rows of `read_table` in batches of a few megabytes; a workbook is one batch.
 
     A cell has the same value in a batch as in the whole table, but a column's `kind` describes that batch alone.
-    A fault is raised when it is reached, which may be after the last batch.
+    A fault is raised when it is reached, which may be after the last batch. In a file of one column, `column` tells
+    its name from a title above it.
     """
-    source, read = _open(Path(path), encoding, sheet)
+    source, read = _open(Path(path), encoding, sheet, column)
     conventions = Conventions(source, lambda: (batch.text for batch in read()), decimal, dates)
     for batch in _requiring_rows(source, read()):
         yield Table(batch.text, batch.rows, conventions)
 
 
-def _open(path: Path, encoding: str, sheet: str | None) -> tuple[Source, Callable[[], Iterator[Batch]]]:
+def _open(
+    path: Path, encoding: str, sheet: str | None, column: str | None = None
+) -> tuple[Source, Callable[[], Iterator[Batch]]]:
     """Goes by a file's first bytes, since exports are often misnamed. The function reads it from the start."""
     signature = _signature(path)
     if signature == b"PAR1":
         return Source(path), lambda: read_parquet(Source(path))
     if signature == b"PK\3\4":
         source, grid = read_sheet(path, sheet)
-        return source, lambda: lay_out(source, [grid])
+        return source, lambda: lay_out(source, [grid], column)
     source = Source(path, separator=find_separator(path, encoding))
-    return source, lambda: lay_out(source, read_delimited(source, encoding))
+    return source, lambda: lay_out(source, read_delimited(source, encoding), column)
 
 
 def _signature(path: Path) -> bytes:
