@@ -7,7 +7,7 @@ from federation import make_job, make_model
 
 from hansa import algorithms
 from hansa.errors import InputError
-from hansa.manifest import Manifest
+from hansa.manifest import Flow, Manifest
 from hansa.metrics import Task
 from hansa.runtime.flows import flows_of
 from hansa.wire.gate import Gate, GateError
@@ -28,6 +28,28 @@ def test_words_and_json_list_each_flow_and_personal_layers_are_in_neither():
     }
     assert manifest.fingerprint in str(manifest) and "0.weight=float32[8, 5]" in str(manifest)
     assert not any("2.weight" in flow.content for flow in manifest.flows)
+
+
+def entries(parties, *flows):
+    flows = [Flow("a step", "rows", content, size, sender=by, recipient=to) for by, to, content, size in flows]
+    return [line.strip() for line in str(Manifest.between(parties, {}, flows)).splitlines() if line.startswith("  ")]
+
+
+def test_flows_are_listed_once_only_where_all_partners_have_them_alike():
+    parties = ["bank", "shop", "clinic"]
+    alike = [(partner, "bank", f"{partner}'s sums", 100) for partner in parties[1:]]
+    assert entries(parties, *alike) == ["- rows, from each partner to bank: the partner's sums (up to 100 bytes)"]
+    assert len(entries([*parties, "agency"], *alike)) == 2
+    assert len(entries(parties, alike[0], ("clinic", "bank", "clinic's sums", 101))) == 2
+    assert len(entries(parties, alike[0], ("clinic", "bank", "shop's sums", 100))) == 2
+    assert "from shop to bank: shop's sums" in entries(parties[:2], alike[0])[0]
+
+
+def test_a_flow_both_ways_is_listed_once_and_under_its_protection():
+    mutual = [("shop", "clinic", "sums", 2000), ("clinic", "shop", "sums", 2000)]
+    plain, protection, sealed = entries(["bank", "shop", "clinic"], *mutual, ("shop", "bank", "sums", 2000))
+    assert "sealed from end to end; bank passes it on" in protection and "back" not in plain
+    assert sealed == "- rows, from shop to clinic and back: sums (up to 2.0 kB)"
 
 
 def test_other_frozen_parameters_make_another_job():

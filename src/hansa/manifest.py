@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import hashlib
+import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
+from rich.filesize import decimal
 
 from hansa.errors import InputError
 
@@ -17,7 +19,7 @@ __all__ = ["Flow", "Manifest", "hash_sources"]
 
 PROTOCOL = 1
 IN_TRANSIT = "encrypted in transit, and read in the clear there"
-_ANY_SITE = "a site"
+_ANY_SITE, _COORDINATOR, _EACH_PARTNER = "a site", "the coordinator", "each partner"
 _SEALED = "sealed from end to end; {} passes it on, and sees only its size"
 
 _CAVEAT = (
@@ -42,26 +44,15 @@ class Flow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     content: str
     most_bytes: int
     at_most: bool = False
-    recipient: str = "the coordinator"
+    recipient: str = _COORDINATOR
     protection: str = IN_TRANSIT
     masked: bool = False
     sender: str = _ANY_SITE
 
     def covers(self, other: Flow) -> bool:
         if self.at_most and other.most_bytes <= self.most_bytes:
-            other = msgspec.structs.replace(other, content=self.content, most_bytes=self.most_bytes, at_most=True)
+            other = replace(other, content=self.content, most_bytes=self.most_bytes, at_most=True)
         return other == self
-
-    def __str__(self) -> str:
-        content = self.content
-        if self.sender == _ANY_SITE:  # then it is a type, which may list thousands of tensors, and otherwise prose
-            content = textwrap.shorten(content.replace(",", ", "), 240, placeholder=" ...")
-        return (
-            f"  {self.name}{f', from {self.sender}' * (self.sender != _ANY_SITE)}\n"
-            f"    content: {'no more than ' * self.at_most}{content}\n"
-            f"    size: up to {self.most_bytes:,} bytes\n"
-            f"    goes to: {self.recipient}; {self.protection}"
-        )
 
 
 class Manifest(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -79,7 +70,7 @@ class Manifest(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             if parties[0] in (flow.sender, flow.recipient):
                 return flow
             protection = flow.protection.replace(IN_TRANSIT, "read in the clear there")
-            return msgspec.structs.replace(flow, protection=f"{protection}; {_SEALED.format(parties[0])}")
+            return replace(flow, protection=f"{protection}; {_SEALED.format(parties[0])}")
 
         return cls(settings | {"between": list(parties)}, tuple(map(as_carried, flows)))
 
@@ -115,15 +106,75 @@ class Manifest(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             for path, here, there in mismatches(own[part], theirs):
                 detail = f"`{path or part}` is {here} here, but {str(there)[:200]} there"
                 found = "it would send other values" if part == "flows" else detail
-                runner = self.parties[0] if self.parties else "the coordinator"
+                runner = self.parties[0] if self.parties else _COORDINATOR
                 raise InputError(f"{runner} runs another job: {found}. Use the same job and version of Hansa")
 
     def __str__(self) -> str:
-        steps = groupby(dict.fromkeys(self.flows), lambda flow: flow.step)
-        senders = "The parties send" if self.parties else "A site sends"
-        sections = ["\n".join([f"In {step}:", *map(str, flows)]) for step, flows in steps]
-        head = f"Fingerprint: {self.fingerprint}\n{senders} these values, and nothing else."
+        steps: dict[str, list[Flow]] = {}
+        for flow in _for_each_partner(self.flows, self.parties[1:]):
+            steps.setdefault(flow.step, []).append(flow)
+        sections = ["\n".join([f"In {step}:", *_lines(flows)]) for step, flows in steps.items()]
+        head = f"Fingerprint: {self.fingerprint}\n{textwrap.fill(self._preface, 100)}"
         return "\n\n".join([head, *sections, textwrap.fill(self._caveat, 100)])
+
+    @property
+    def _preface(self) -> str:
+        senders = "The parties send" if self.parties else f"A site sends {_COORDINATOR}"
+        words = f"{senders} these values, and nothing else."
+        if any(flow.protection == IN_TRANSIT for flow in self.flows):
+            words += " Each is encrypted in transit, and its recipient reads it unless said otherwise."
+        if len(self.parties) > 2:
+            words += f" Partners of {self.parties[0]}: {', '.join(self.parties[1:])}."
+        return words
+
+
+def _for_each_partner(flows: Sequence[Flow], partners: Sequence[str]) -> list[Flow]:
+    """Gives one flow for those that all partners have alike, but for their names."""
+
+    def unnamed(flow: Flow, partner: str) -> Flow:
+        sender, recipient = (_EACH_PARTNER if end == partner else end for end in (flow.sender, flow.recipient))
+        content = re.sub(rf"(?<![\w-]){re.escape(partner)}(?![\w-])", "the partner", flow.content)
+        return replace(flow, sender=sender, recipient=recipient, content=content.replace(". the p", ". The p"))
+
+    forms = [
+        {flow: unnamed(flow, name) for flow in flows if name in (flow.sender, flow.recipient)} for name in partners
+    ]
+    shared = set.intersection(*(set(form.values()) for form in forms)) if len(forms) > 1 else set()
+    merged = {flow: general for form in forms for flow, general in form.items() if general in shared}
+    return list(dict.fromkeys(merged.get(flow, flow) for flow in flows))
+
+
+def _lines(flows: Sequence[Flow]) -> Iterator[str]:
+    """Lists one step's flows. A flow that goes both ways is listed once, and so is a protection that several share."""
+    kinds: dict[str, list[Flow]] = {IN_TRANSIT: []}
+    for flow in flows:
+        alike = kinds.setdefault(flow.protection, [])
+        if _reversed(flow) not in alike:
+            alike.append(flow)
+    for protection, alike in kinds.items():
+        if is_special := protection != IN_TRANSIT:
+            yield f"  {protection[:1].upper()}{protection[1:]}:"
+        for flow in alike:
+            heading = f"{flow.name}{_route(flow, is_mutual=_reversed(flow) in flows)}"
+            yield f"{'  ' * is_special}  - {heading}: {_content(flow)} (up to {decimal(flow.most_bytes)})"
+
+
+def _reversed(flow: Flow) -> Flow:
+    return replace(flow, sender=flow.recipient, recipient=flow.sender)
+
+
+def _route(flow: Flow, is_mutual: bool) -> str:
+    if (flow.sender, flow.recipient) == (_ANY_SITE, _COORDINATOR):
+        return ""
+    return f", from {flow.sender} to {flow.recipient}{' and back' * is_mutual}"
+
+
+def _content(flow: Flow) -> str:
+    if flow.sender != _ANY_SITE:
+        return flow.content
+    # Here it is a type, which may list thousands of tensors.
+    shortened = textwrap.shorten(flow.content.replace(",", ", "), 240, placeholder=" ...")
+    return f"no more than {shortened}" if flow.at_most and "[" in shortened else shortened
 
 
 def hash_sources(files: Iterable[str | Path]) -> dict[str, str]:

@@ -132,6 +132,12 @@ def test_bad_points_and_counts_are_refused_by_name(protocol, size, tensor, words
         in_memory({"bank": partial(protocol, lead="bank", ids=["a"]), "shop": faulty})
 
 
+def test_tags_that_differ_only_around_zero_bytes_are_told_apart():
+    tags = [bytes(16), b"a" + bytes(15), b"a" + bytes(14) + b"b", b"a" + bytes(14) + b"c", b"\xff" * 16]
+    wanted, among = (np.frombuffer(b"".join(part), points.TAG) for part in (tags, [tags[3], tags[0], tags[1]]))
+    assert points.find(wanted, among).tolist() == [1, 2, -1, 0, -1]
+
+
 def test_repeated_ids_are_refused():
     with pytest.raises(InputError, match="distinct"):
         run(psi.intersect, [["a", "a"], ["a"]])
@@ -152,4 +158,4 @@ def test_every_party_hears_that_one_is_not_aligned(other):
 def test_the_manifest_says_who_learns_pairwise_overlaps():
     two, three = (str(Manifest.between(NAMES[:n], {}, psi.flows(NAMES[:n]))) for n in (2, 3))
     assert "how many ids shop holds, which bank learns" in two and "another party lacks" not in two
-    assert "bank learns which of its own ids clinic holds, even those that another party lacks" in three
+    assert "bank learns which of its own ids the partner holds, even those that another party lacks" in three

@@ -57,7 +57,7 @@ def flows(parties: Sequence[str], *, count_only: bool = False) -> list[Flow]:
 
 def _matching(lead: str, other: str, has_third: bool) -> list[Flow]:
     step, points, tags = "matching ids", BATCH * POINT_BYTES + _HEADER, BATCH * TAG_BYTES + _HEADER
-    pairwise = f", even those that another party lacks; {other} does not" * has_third
+    pairwise = ", even those that another party lacks" * has_third
     reply = f"{lead}'s blinded ids under {other}'s key too. {lead} learns which of its own ids {other} holds{pairwise}"
     places = f"a bit for each of {other}'s blinded ids. {other} learns which of its ids all parties hold"
     return [

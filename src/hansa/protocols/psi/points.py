@@ -83,10 +83,12 @@ def tags_of(points: Points) -> Points:
 
 def find(wanted: Points, among: Points) -> NDArray[np.intp]:
     """Gives the position of each wanted tag, or -1."""
-    places = np.full(len(wanted), -1)
-    _, found, at = np.intersect1d(wanted.view(f"S{TAG_BYTES}"), among.view(f"S{TAG_BYTES}"), return_indices=True)
-    places[found] = at
-    return places
+    if not len(among):
+        return np.full(len(wanted), -1)
+    sought, held = wanted.view(f"S{TAG_BYTES}"), among.view(f"S{TAG_BYTES}")
+    order = held.argsort()
+    nearest = order.take(held[order].searchsorted(sought), mode="clip")
+    return np.where(held[nearest] == sought, nearest, -1)
 
 
 def packed(points: Points) -> Tensor:
