@@ -19,6 +19,7 @@ from hansa.wire.channel import Message
 from hansa.wire.codec import MessageError
 from hansa.wire.connection import Connection, GoneError, OutageError
 from hansa.wire.gate import GateError
+from hansa.wire.hub import Hub
 from hansa.wire.identity import Identity, provision, throwaway_identities
 from hansa.wire.memory import in_memory
 from hansa.wire.parties import attend, attending, host, hosting, parties_at, pipes, side
@@ -313,6 +314,27 @@ def test_another_job_another_party_and_bad_frames_are_refused_and_the_run_goes_o
             with pytest.raises(error), connection.request("POST", "/call", body, length):
                 pass
     assert two.start("shop", chatting(1)).result(WAIT) and hosting.result(WAIT)
+
+
+def test_a_party_that_dials_a_horizontal_job_is_told_so(two):
+    hub = Hub(two.identity("hub"), "127.0.0.1:0", ["shop"], patience=WAIT)
+    try:
+        with pytest.raises(InputError, match=f"{two.url(hub.port)} runs another kind of job"):
+            two.start("shop", chatting(1), hub.port).result(WAIT)
+    finally:
+        hub.close(seconds=0)
+
+
+def test_a_request_after_the_end_does_not_undo_it(two, monkeypatch):
+    attempt = hosting._Host._attempt
+
+    def heard_again(self, part):
+        attempt(self, part)
+        parties_at(two.url(), two.identity("shop"))
+        self._look_for_end()
+
+    monkeypatch.setattr(hosting._Host, "_attempt", heard_again)
+    assert all(isinstance(result, dict) for result in two.run(bank=chatting(1), shop=chatting(1)).values())
 
 
 def test_the_listener_cannot_read_what_it_relays(three, monkeypatch):

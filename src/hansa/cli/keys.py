@@ -19,13 +19,13 @@ def provision(keys: Path, /, *, hub: Each, site: Each) -> None:
 
     Args:
         keys: Gets a folder each for the authority, the hub and the sites.
-        hub: The host name or address at which sites reach the coordinator. May be repeated.
+        hub: The host name or address at which sites reach the party that listens. May be repeated.
         site: A site's name. May be repeated.
     """
     from hansa.wire import authority
 
     authority.provision(keys, hub=hub, sites=site)
-    say(f"Give each party its own folder of {keys}. Keep {keys / 'authority'} safe, and off the coordinator's machine.")
+    say(f"Give each party its own folder of {keys}. Keep {keys / 'authority'} safe, and off the hub's machine.")
 
 
 @app.command(sort_key=1)
@@ -132,7 +132,7 @@ def install(identity: Path, answer: Path, /, *, federation: str | None = None) -
 
 @app.command(sort_key=8)
 def roster(hub: Path, roster: Path, /) -> None:
-    """Tell the hub who has joined or been revoked. A running coordinator follows at once.
+    """Tell the hub who has joined or been revoked. A running hub follows at once.
 
     Args:
         hub: The hub's identity.

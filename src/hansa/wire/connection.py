@@ -43,7 +43,7 @@ class Connection:
         try:
             self._http.request(method, path, body or None, {"Content-Length": str(length)})
             with self._http.getresponse() as response:
-                _require_success(response)
+                _require_success(response, self.url)
                 yield response
                 if response.length:
                     raise OutageError("a response was cut short")
@@ -85,13 +85,15 @@ def persist(attempt: Callable[[], T], patience: Callable[[], float | None]) -> T
             pause = min(2 * pause, longest)
 
 
-def _require_success(response: HTTPResponse) -> None:
+def _require_success(response: HTTPResponse, url: str) -> None:
     if response.status == HTTPStatus.FORBIDDEN:
-        raise InputError(f"the coordinator refused this site: {printable(response.read(_MOST_REASON))}")
+        raise InputError(f"{url} refused this site: {printable(response.read(_MOST_REASON))}")
+    if response.status == HTTPStatus.NOT_FOUND:  # a horizontal job's routes are not those of a vertical one
+        raise InputError(f"{url} runs another kind of job. Use the same job and version of Hansa")
     if response.status in (HTTPStatus.GONE, HTTPStatus.REQUEST_ENTITY_TOO_LARGE):
         raise GoneError
     if response.status != HTTPStatus.OK:
-        raise OutageError(f"the coordinator answered with status {response.status}")
+        raise OutageError(f"{url} answered with status {response.status}")
 
 
 def printable(text: str | bytes) -> str:
@@ -107,7 +109,7 @@ def _address(url: str) -> tuple[str, int]:
             return parts.hostname, parts.port or 443
     except ValueError:
         pass
-    raise InputError(f"the coordinator's address must be https://HOST:PORT, not {url!r}")
+    raise InputError(f"the address to join must be https://HOST:PORT, not {url!r}")
 
 
 def _dial(host: str, port: int, context: ssl.SSLContext) -> HTTPSConnection:

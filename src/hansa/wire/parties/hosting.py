@@ -202,5 +202,6 @@ class _Host(Side[T]):
             return Reply(line.delivery(call.most), self._all_returned, None if line.sendable else self.stop)
 
     def _look_for_end(self) -> None:
+        """The end is final. A party that is heard again after it has left must not start the part once more."""
         with self.monitor.changing():
-            self.is_done = self._all_returned and self.all_told
+            self.is_done = self.is_done or (self._all_returned and self.all_told)
