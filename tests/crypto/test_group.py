@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 from commands import DATA, needs_data
@@ -18,6 +21,12 @@ def test_hashing_and_blinding_give_the_vectors_of_rfc_9497():
         blinded = Key(bytes.fromhex(vector["Blind"])).blind([point])
         assert blinded.hex() == vector["BlindedElement"]
         assert Key(bytes.fromhex(suite["skSm"])).blind([blinded]).hex() == vector["EvaluationElement"]
+
+
+def test_loading_the_library_leaves_the_temporary_folder_as_it_was(tmp_path):
+    program = "import tempfile; from hansa.crypto.group import Key; Key(); print(tempfile.gettempdir())"
+    printed = subprocess.check_output([sys.executable, "-c", program], env=os.environ | {"TMPDIR": str(tmp_path)})
+    assert printed.decode().strip() == str(tmp_path) and not list(tmp_path.iterdir())
 
 
 def test_keys_commute_and_come_off():

@@ -1,11 +1,12 @@
 """The prime-order group ristretto255 (RFC 9496), through libsodium. A point is its 32-byte encoding."""
 
 import hashlib
-import sys
+import tempfile
 from collections.abc import Iterable
 from functools import cache
-from pathlib import Path
 from types import ModuleType
+
+from hansa.errors import InputError
 
 POINT_BYTES = 32
 _DOMAIN = b"hansa-psi-V01-CS01-with-ristretto255_XMD:SHA-512_R255MAP_RO_"
@@ -14,10 +15,18 @@ _BLOCK_BYTES, _DIGEST_BYTES = 128, 64  # of SHA-512
 
 @cache
 def _sodium() -> ModuleType:
-    """Importing rbcl unpacks 3 MB into the temporary folder, and leaves them there. So it is done late, and tidied."""
-    import rbcl
-
-    Path(sys.modules["rbcl._sodium"].lib_path).unlink(missing_ok=True)
+    """Importing rbcl unpacks libsodium into the temporary folder, and leaves it there. So it gets one to throw away."""
+    usual = tempfile.gettempdir()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        tempfile.tempdir = folder
+        try:
+            import rbcl
+        except OSError as error:
+            raise InputError(
+                f"cannot load libsodium from {usual}: {error}; set TMPDIR to a folder from which programs may run"
+            ) from None
+        finally:
+            tempfile.tempdir = usual
     return rbcl
 
 
