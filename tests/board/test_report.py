@@ -94,6 +94,12 @@ def test_a_vertical_report_has_lift_overlap_and_leakage(tmp_path):
     assert "age 100.0%" in text and "What was sent to shop gives much of the labels away." in text
 
 
+def test_a_partners_gain_that_could_be_chance_is_not_stated_as_a_fact(tmp_path):
+    vertical = {"label_holder": "bank", "rows": 9, "common_rows": 9, "held_out_rows": 9, "alone": score(0.795)}
+    run = finished(tmp_path, scores={"validation": score(0.8)}, vertical=vertical | {"partners": {"shop": {"rows": 9}}})
+    assert "The columns of shop seem to improve the model of bank" in report_of(run)
+
+
 def test_a_large_confusion_matrix_gives_way_to_its_commonest_mistakes(tmp_path):
     matrix = [[50 * (row == column) + 7 * ((row, column) == (3, 19)) for column in range(20)] for row in range(20)]
     run = finished(tmp_path)
@@ -101,10 +107,11 @@ def test_a_large_confusion_matrix_gives_way_to_its_commonest_mistakes(tmp_path):
     assert "Commonest mistakes True Predicted Rows 3 19 7 " in report_of(run)
 
 
-def test_runs_from_before_there_were_reports_have_one(tmp_path):
-    stored = shutil.copytree(STORED / "version_1", tmp_path / "stored")
-    assert "2 sites trained one model, whose loss is 1.05 on training rows." in report_of(stored / "python")
-    assert "This run stopped after round 7." in report_of(stored / "table")
+def test_a_run_with_only_the_files_that_it_needs_has_one(tmp_path):
+    run = shutil.copytree(
+        STORED / "version_1/table", tmp_path / "run", ignore=shutil.ignore_patterns("status.*", "man*")
+    )
+    assert "This run stopped after round 7." in report_of(run)
 
 
 def test_only_a_report_is_overwritten_unasked(tmp_path):

@@ -82,7 +82,7 @@ def test_no_value_in_any_file_breaks_a_page(port, runs, tmp_path):
 
 def test_each_site_has_its_standing(port, tmp_path):
     names = ["away", "busy", "idle", "new", "slow"]
-    rounds = [*records(2), *records(4, absent={"slow": "no answer"})[2:]]
+    rounds = [*records(2), *records(4, clients=4, absent={"slow": "no answer"})[2:]]
     heard = {"away": "silent", "busy": "working", "idle": "waiting", "new": "unseen", "slow": "working"}
     sites = {
         name: {"state": state, "seen": time.time() - 600 if name == "away" else None} for name, state in heard.items()

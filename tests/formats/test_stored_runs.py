@@ -1,14 +1,22 @@
-"""What an earlier Hansa stored still opens. The folders here were written once, and are never written again."""
+"""What an earlier Hansa stored still opens. samples.py wrote the folders here."""
 
+import json
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import plain
 import pytest
-from commands import result_of
+import safetensors.torch
+import split_parts
+import torch
+from boards import report_of
+from commands import read, result_of
+from formats import samples
 
-import hansa
-from hansa import aggregate, algorithms
+from hansa.privacy import Ledger
+from hansa.wire.authority import Authority
+from hansa.wire.identity_files import Request, read_document
 
 
 @pytest.fixture(params=["version_1"])
@@ -17,18 +25,63 @@ def stored(request, tmp_path):
 
 
 def test_a_table_run_that_was_interrupted_goes_on(stored):
+    assert "This run stopped after round 7 of 20." in report_of(stored / "table")
     first_line = (stored / "table/rounds.jsonl").read_text().splitlines()[0]
     resumed, unbroken = (
         result_of("resume", stored / "table"),
         result_of("run", stored / "table/job.yaml", "--out", stored / "new"),
     )
-    assert resumed["validation"] == pytest.approx(unbroken["validation"], abs=1e-3)
+    assert resumed["validation"] == pytest.approx(unbroken["validation"], abs=1e-3) and resumed["validation"]
     assert (stored / "table/rounds.jsonl").read_text().startswith(first_line)
 
 
 def test_a_python_run_with_state_on_both_sides_goes_on(stored):
-    job = algorithms.fed_adam(algorithms.scaffold(plain.job(aggregate=aggregate.robust(), personal="2.bias")))
-    sites, seen = hansa.Simulator(plain.clients((9, 12))), []
+    assert "2 sites trained one model, whose loss is" in report_of(stored / "python")
+    (job, sites), seen = samples.python_job(), []
     resumed = job.run(sites, rounds=4, out=stored / "python", on_round=seen.append)
     assert [record.round for record in seen] == [3, 4]
     plain.assert_same_model(resumed.model_of(1), job.run(sites, rounds=4).model_of(1), 1e-3)
+
+
+@pytest.mark.parametrize("name", samples.FINISHED)
+def test_a_finished_run_scores_rows_as_it_did_and_has_a_report(stored, name):
+    samples.predict(stored, name, stored / "now.csv")
+    for now, then in zip(read(stored / "now.csv"), read(stored / f"{name}.scores.csv"), strict=True):
+        assert float(now["predict_score"] or -1) == pytest.approx(float(then["predict_score"] or -1), abs=1e-5)
+        assert now | {"predict_score": 0, "predict_detail": 0} == then | {"predict_score": 0, "predict_detail": 0}
+    auc = json.loads((stored / name / "scores.json").read_text())["validation"]["auc"]
+    assert f"held-out rows {auc:.3f}" in report_of(stored / name)
+
+
+def test_a_federation_goes_on(stored):
+    (resumed, ours), (unbroken, theirs), rows = (
+        samples.federation(),
+        samples.federation(),
+        split_parts.bank_and_shop_rows(),
+    )
+    seen = []
+    resumed.run(rows, epochs=3, out=stored / "federation", on_round=seen.append)
+    unbroken.run(rows, epochs=3)
+    assert [record.round for record in seen] == [3]
+    torch.testing.assert_close(split_parts.weights(ours), split_parts.weights(theirs), atol=1e-2, rtol=0)
+
+
+def test_a_partys_checkpoint_gives_the_weights_of_its_run(stored):
+    (shop := split_parts.bank_and_shop(seed=1)["shop"]).load_ckpt("train", stored / "party")
+    model = safetensors.torch.load_file(stored / "federation/partners/shop/model.safetensors")
+    assert shop.global_step == 6
+    torch.testing.assert_close({f"0.{name}": tensor for name, tensor in shop.network.state_dict().items()}, model)
+
+
+def test_a_job_file_runs(stored):
+    result = result_of("run", stored / "job.yaml", "--out", stored / "new")
+    assert result["rounds"] == 3 and {"auc", "f1"} <= result["validation"].keys()
+
+
+def test_a_ledger_remembers_its_releases(stored):
+    assert Ledger(stored / "ledger.jsonl").releases("a job") == Counter(samples.RELEASES)
+
+
+def test_a_request_for_a_certificate_can_be_signed(stored):
+    Authority.create(stored / "authority").sign(read_document(stored / "keys/request.json", Request))
+    assert '"north"' in (stored / "authority/roster.json").read_text()

@@ -124,7 +124,7 @@ def test_only_needed_files_are_read_and_bad_checkpoints_are_refused(two, four, t
         load(model := seeded(1), tmp_path)
     assert_close(model.state_dict(), seeded(1).state_dict())
     (tmp_path / "layouts.json").write_text(json.dumps({"version": 2, "tensors": {}}))
-    with pytest.raises(hansa.InputError, match="version 2"):
+    with pytest.raises(hansa.InputError, match="format 2"):
         load(model, tmp_path)
 
 

@@ -1,7 +1,10 @@
+import hashlib
+import json
 import math
 from collections import OrderedDict, namedtuple
 from dataclasses import dataclass, field
 
+import msgspec
 import optree
 import pytest
 import safetensors.torch
@@ -163,3 +166,33 @@ def test_a_file_is_replaced_only_on_request_and_equal_trees_give_equal_bytes(pat
         save_tree(path, 2)
     save_tree(path, value, overwrite=True)
     assert path.read_bytes() == first
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        ["tensor", "torch.float32", [3], 0],
+        ["tensor", "torch.float32", [-1], 0],
+        ["tensor", "torch.uint8", [0, 2**63], 0],
+        ["int", "xyz"],
+        ["branch", "list", [None], []],
+        ["branch", "dict", [["branch", "list", [], []]], [1]],
+        ["branch", "Struct", [1], [1]],
+    ],
+)
+def test_a_file_with_a_right_checksum_and_wrong_contents_is_refused(path, node):
+    parts = {"structure": msgspec.msgpack.encode(node), "data": bytes(8)}
+    stamp = json.dumps({"version": 1, "sha256": hashlib.sha256(b"".join(parts.values())).hexdigest()})
+    tensors = {name: torch.tensor(list(part), dtype=torch.uint8) for name, part in parts.items()}
+    safetensors.torch.save_file(tensors, path, {"hansa.tree": stamp})
+    with pytest.raises(InputError, match="damaged"):
+        load_tree(path)
+
+
+def test_a_model_is_stored_with_copies_only_of_its_tied_tensors(path, monkeypatch):
+    weight, saved, save = torch.randn(4, 3), {}, safetensors.torch.save
+    tensors = {"weight": weight, "tied": weight, "row": weight[1], "own": torch.randn(5), "turned": torch.randn(2, 3).T}
+    monkeypatch.setattr(safetensors.torch, "save", lambda given, notes: saved.update(given) or save(given, notes))
+    storage.save_tensors(path, tensors)
+    torch.testing.assert_close(safetensors.torch.load_file(path), tensors, rtol=0, atol=0)
+    assert [name for name in tensors if saved[name] is tensors[name]] == ["weight", "own"]

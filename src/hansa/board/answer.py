@@ -58,15 +58,18 @@ def _unfinished(run: StoredRun) -> Answer:
 
 
 def _uncompared(run: StoredRun) -> Answer:
-    sites = words.counted(run.site_count, "site") if run.site_count else "the sites"
     if run.is_vertical and run.party and not run.scores:
         sentence = f"{run.party} helped to train the joint model for {words.counted(run.round, 'round')}."
         return Answer(sentence, "Only the party that holds the label can score the model; see its report.")
+    nouns = ("party", "parties") if run.is_vertical else ("site", "sites")
+    sites = words.counted(run.site_count, *nouns) if run.site_count else f"the {nouns[1]}"
     trained = words.capital(f"{'under a privacy budget, ' * bool(run.job.privacy)}{sites} trained one model")
     sentence = (
         f"{trained}, whose {_scored(found)}." if (found := headline(run)) else f"{trained}, which was not scored."
     )
-    if run.job.privacy:
+    if run.is_vertical:
+        why = "No model of the label holder alone was scored, so this report cannot say what the partners add."
+    elif run.job.privacy:
         why = "No site's own model is compared with it, as the budget has not paid for such scores."
     elif run.is_guarded:
         why = "Under secure aggregation this report has no figures by site. Each real site's own report has its gain."
@@ -80,7 +83,7 @@ def _uncompared(run: StoredRun) -> Answer:
 def _with_partners(run: StoredRun, found: Comparison) -> Answer:
     [pair] = found.pairs
     partners = run.outcome.vertical.partners if run.outcome and run.outcome.vertical else {}
-    verb = "improve" if pair.gain > 0 else "do not improve"
+    verb = "do not improve" if pair.gain <= 0 else "improve" if pair.is_clear else "seem to improve"
     sentence = f"The columns of {words.listed(list(partners))} {verb} the model of {pair.name}: {_beside(found)} alone."
     leaking = [name for name, partner in partners.items() if partner.is_leaking]
     warning = f" What was sent to {words.listed(leaking)} gives much of the labels away." * bool(leaking)

@@ -10,6 +10,8 @@ from typing import Any, BinaryIO, Generic, TypeVar
 import msgspec
 import yaml
 
+from hansa.files import Versioned, from_json, require_version
+
 T = TypeVar("T")
 
 MOST_BYTES = 64 * 2**20  # of a JSON file, or of a line
@@ -33,8 +35,10 @@ def parsed(path: Path, kind: type[T]) -> T:
             raise ValueError(f"it is larger than {most // 2**20} MB")
         content = file.read()
     if path.suffix == ".yaml":
-        return msgspec.convert(yaml.load(content, _Loader), kind)
-    return msgspec.json.decode(content, type=kind)
+        content = yaml.load(content, _Loader)
+        require_version(msgspec.convert(content, Versioned).version, "it")
+        return msgspec.convert(content, kind)
+    return from_json(content, kind, "it")
 
 
 def reason(error: BaseException) -> str:

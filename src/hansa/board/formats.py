@@ -9,10 +9,6 @@ Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**62)]
 Triple: TypeAlias = tuple[Number, Number, Number]
 
 
-class Stored(Struct, frozen=True, kw_only=True):
-    version: int = 1
-
-
 class Score(Struct, frozen=True):
     value: Number | list[list[Count]] | None = None
     interval: tuple[Number | None, Number | None] | None = None
@@ -62,12 +58,12 @@ class VerticalOutcome(Struct, frozen=True):
 class Guarantee(Struct, frozen=True):
     """A budget, or what was spent of it."""
 
-    epsilon: Number | None
+    epsilon: Number | None = None
     delta: Number | None = None
     unit: str | None = None
 
 
-class Outcome(Stored, frozen=True, kw_only=True):
+class Outcome(Struct, frozen=True):
     """scores.json."""
 
     rounds: Count
@@ -81,12 +77,13 @@ class Outcome(Stored, frozen=True, kw_only=True):
     importance: dict[str, Number] = {}
 
 
-class Summary(Stored, frozen=True, kw_only=True):
-    """summary.json."""
+class Summary(Struct, frozen=True):
+    """summary.json. Only that of a `Federation` states its `model_round`."""
 
     rounds: Count = 0
     best_round: Count = 0
     model: str = "last"
+    model_round: Count | None = None
     stopped_early: bool = False
     privacy: Guarantee | None = None
 
@@ -99,7 +96,7 @@ class Curves(Struct, frozen=True):
     residuals: list[Triple] = []
 
 
-class AllCurves(Stored, frozen=True, kw_only=True):
+class AllCurves(Struct, frozen=True):
     """curves.json."""
 
     curves: dict[str, Curves] = {}
@@ -115,7 +112,7 @@ class Flow(Struct, frozen=True):
     sender: str = "a site"
 
 
-class Manifest(Stored, frozen=True, kw_only=True):
+class Manifest(Struct, frozen=True):
     """manifest.json."""
 
     fingerprint: str | None = None
@@ -135,7 +132,7 @@ class Label(Struct, frozen=True):
     classes: list[str] = []
 
 
-class Preparation(Stored, frozen=True, kw_only=True):
+class Preparation(Struct, frozen=True):
     """preparation.json."""
 
     label: Label | None = None
@@ -143,13 +140,13 @@ class Preparation(Stored, frozen=True, kw_only=True):
     rows: Count | None = None
 
 
-class Inputs(Stored, frozen=True, kw_only=True):
+class Inputs(Struct, frozen=True):
     """inputs.json."""
 
     sha256: dict[str, str] = {}
 
 
-class Header(Stored, frozen=True, kw_only=True):
+class Header(Struct, frozen=True):
     """run.json."""
 
     settings: dict[str, Any] = {}
@@ -199,6 +196,7 @@ class Record(Struct, frozen=True):
 class Message(Struct, frozen=True):
     """A line of a site's sent.jsonl."""
 
+    version: int = 1
     bytes: Count = 0
     masked: Any = None
     blocked: Any = None

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from hansa.board.files import Log
 from hansa.board.formats import Message, Record
+from hansa.files import require_version
 
 _MOST_SERIES = 64  # of each kind
 
@@ -71,6 +72,7 @@ class Sent(Log[Message]):
         self.messages = self.masked = self.blocked = self.bytes = 0
 
     def _add(self, entry: Message) -> None:
+        require_version(entry.version, "it")
         self.messages += entry.blocked is None
         self.blocked += entry.blocked is not None
         self.masked += entry.masked is not None

@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 _MARKS = ("run.json", "job.yaml", "status.json", "rounds.jsonl", "sent.jsonl")
 _PATHS = ("sites", "test", "validation", "code", "sources", "start")
+_UNSHOWN = ("version", "data")  # a Federation's `data` are hashes of rows
 _FOLDERS = re.compile(r"^/[^:]*/")  # before the name of the file that a notice is about
 _MOST_SETTINGS = 2000
 
@@ -41,7 +42,7 @@ class StoredRun:
         self.preparation = self._read("preparation.json", formats.Preparation)
         self._header = self._read("run.json", formats.Header) or formats.Header()
         self._job_file = self._read("job.yaml", dict)
-        self.job = self._part(self._job_file or self._header.settings.get("job", {}), formats.Job)
+        self.job = self._part(self._job_file or _job_in(self._header.settings), formats.Job)
         self.population = self._part(self._header.settings.get("sites", {}), formats.Population)
         self.rounds, self._sent = rounds or Rounds(path), sent or Sent(path)
         self.rounds.catch_up()
@@ -67,7 +68,7 @@ class StoredRun:
     @property
     def party(self) -> str | None:
         """Names the site or partner whose folder this is, unless it is the coordinator's."""
-        if (own := self._header.settings.get("party")) and self.job.vertical:
+        if (own := self._header.settings.get("party", self._header.settings.get("organisation"))) and self.job.vertical:
             return None if [own] == self.job.vertical.parties[:1] else str(own)
         if self.status:
             return self.status.party
@@ -136,8 +137,9 @@ class StoredRun:
     def model_round(self) -> int:
         if self.outcome:
             return self.outcome.model_round
-        is_best = self.state == "finished" and self.summary and self.summary.model == "best"
-        return self.summary.best_round if is_best and self.summary else self.round
+        if not (self.state == "finished" and (summary := self.summary)):
+            return self.round
+        return summary.model_round or (summary.best_round if summary.model == "best" else self.round)
 
     @property
     def scores(self) -> dict[str, Scores]:
@@ -162,7 +164,7 @@ class StoredRun:
     def settings(self) -> dict[str, str]:
         """By dotted name. Paths are cut to their last part, as folders name people and machines."""
         given = self._job_file or self._header.settings
-        pairs = _flattened({name: part for name, part in given.items() if name != "version"})
+        pairs = _flattened({name: part for name, part in given.items() if name not in _UNSHOWN})
         return dict(pair for pair, _ in zip(pairs, range(_MOST_SETTINGS), strict=False))
 
     @cached_property
@@ -184,6 +186,7 @@ class StoredRun:
     @cached_property
     def sent(self) -> Sent:
         self._sent.catch_up()
+        self.problems += filter(None, [self._sent.problem])
         return self._sent
 
     @cached_property
@@ -192,15 +195,12 @@ class StoredRun:
 
     def _read(self, name: str, kind: type[T]) -> T | None:
         try:
-            content = parsed(self.path / name, kind)
-            if isinstance(content, formats.Stored) and content.version > 1:
-                raise ValueError("it is from a later Hansa")
+            return parsed(self.path / name, kind)
         except FileNotFoundError:
             return None
         except DAMAGE as error:
             self.problems.append(f"{name} cannot be read: {reason(error)}")
             return None
-        return content
 
     def _part(self, settings: Any, kind: type[T]) -> T:
         try:
@@ -217,6 +217,11 @@ class StoredRun:
             return (self.path / name).lstat().st_mtime
         except OSError:
             return None
+
+
+def _job_in(settings: dict[str, Any]) -> Any:
+    """A `Federation` has no job, only parties."""
+    return {"vertical": {"parties": settings.get("between")}} if "organisation" in settings else settings.get("job", {})
 
 
 def _flattened(settings: dict[Any, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:

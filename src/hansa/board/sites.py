@@ -45,7 +45,7 @@ def _last_seen(run: StoredRun, name: str) -> str:
         return words.ago(presence.seen)
     if presence and presence.state == "unseen":
         return "never"
-    if (run.population.cohort or 0) < (run.population.clients or 0) and run.is_simulated:
-        return ""  # records do not say who was invited
+    if (record := run.rounds.last) and record.clients + len(record.absent) < (run.site_count or 0):
+        return ""  # only some were invited, or under FedBuff done, and records do not say who
     last = run.rounds.absent_since.get(name, run.round + 1) - 1
     return f"round {last:,}" if last else "never"

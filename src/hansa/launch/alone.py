@@ -1,6 +1,6 @@
 """What a site would have learned from its own table alone."""
 
-from dataclasses import dataclass
+import dataclasses
 from typing import Any
 
 from msgspec.structs import replace
@@ -15,7 +15,7 @@ from hansa.runtime.simulator import Simulator
 from hansa.tabular.rows import Pair, SiteRows
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Alone:
     file: JobFile
     preparation: Preparation
@@ -39,6 +39,8 @@ class Alone:
         """It validates on some of its training rows, so that the held-out ones stay a fair test."""
         assert self.file.table
         plan = table_plan(replace(self.file, start=None, secure=False), replace(self.preparation, rows=len(rows[1])))
+        if plan.job.buffering:  # alone, there is nobody to wait for
+            plan = dataclasses.replace(plan, job=dataclasses.replace(plan.job, buffering=None))
         cut = round(len(rows[1]) * self.file.table.held_out) if plan.validates else 0  # rows come in hash order
         validation, training = ([tuple(part[span] for part in rows)] for span in (slice(cut), slice(cut, None)))
         with self.reporter.progress(f"{site} alone", plan.rounds) as advance:

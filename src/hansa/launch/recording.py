@@ -36,9 +36,10 @@ class Recording:
             self._update(notices=list(self._notices))
 
     def notice(self, text: str) -> None:
+        """Only the first line is kept, as a report is passed around. Later ones may quote a cell."""
         self._reporter.notice(text)
         if len(self._notices) < _MOST_NOTICES:
-            self._notices[status.encodable(text)] = None
+            self._notices[status.encodable(text.partition("\n")[0])] = None
             self._update(notices=list(self._notices))
 
     @contextmanager

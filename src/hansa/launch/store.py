@@ -81,7 +81,7 @@ class Store:
         raise InputError(f"{self.path} is not a run, as it has no job.yaml; check the path, or start the run again")
 
     def require_same_inputs(self, digests: dict[str, str]) -> None:
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError, NotADirectoryError):
             stored = read_json(self.path / "inputs.json", _Inputs, VERSION).sha256
             if changed := [site for site in stored | digests if stored.get(site) != digests.get(site)]:
                 what = "has changed, or `table` has" if stored.keys() == digests.keys() else "is not of this run"

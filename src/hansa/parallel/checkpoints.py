@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from hansa.errors import InputError
-from hansa.files import PathLike, atomic_write
+from hansa.files import DamagedError, PathLike, atomic_write, read_json
 from hansa.parallel.layers import tensors_of
 from hansa.parallel.layouts import Files, Layout, files_to_load
 
@@ -106,12 +106,9 @@ def _read(folder: Path, name: str, stored: _Stored, rank: int) -> Tensor:
 
 def _read_index(folder: Path) -> dict[str, _Stored]:
     try:
-        index = msgspec.json.decode((folder / _INDEX).read_bytes(), type=_Index)
-    except (OSError, msgspec.DecodeError) as error:
+        return read_json(folder / _INDEX, _Index, VERSION).tensors
+    except (OSError, DamagedError) as error:
         raise InputError(f"{folder} holds no whole checkpoint: {error}") from None
-    if index.version != VERSION:
-        raise InputError(f"{folder} has version {index.version}, and this Hansa reads {VERSION}; upgrade Hansa")
-    return index.tensors
 
 
 def _file(folder: Path, rank: int) -> Path:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hansa.data.tables import Table, quoted
 from hansa.errors import InputError
+from hansa.files import from_json
 from hansa.prepare.columns import Kind
 from hansa.prepare.features import Coded, Feature, for_trees
 from hansa.prepare.label import Label, list_classes
@@ -18,13 +19,10 @@ from hansa.prepare.moments import quantity
 VERSION = 1
 
 
-class _Versioned(msgspec.Struct, frozen=True):
-    version: int
-
-
-class Features(_Versioned, frozen=True, forbid_unknown_fields=True):
+class Features(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """All that a party without labels needs. Every method treats a row alike in a whole table and a streamed piece."""
 
+    version: int
     id: str | None
     parts: tuple[Feature, ...]
     notices: list[str]
@@ -70,15 +68,7 @@ class Features(_Versioned, frozen=True, forbid_unknown_fields=True):
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
-        try:
-            if (version := msgspec.json.decode(text, type=_Versioned).version) != VERSION:
-                raise InputError(
-                    f"the stored preparation has version {version}, and this Hansa reads version {VERSION}; "
-                    "use the Hansa that wrote it, or train again"
-                )
-            return msgspec.json.decode(text, type=cls)
-        except (msgspec.DecodeError, UnicodeError) as error:
-            raise InputError(f"the stored preparation is damaged ({error}); restore it, or train again") from None
+        return from_json(text, cls, "the preparation", VERSION)
 
 
 class Preparation(Features, frozen=True):

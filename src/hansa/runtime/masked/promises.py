@@ -1,12 +1,11 @@
 """What a site has bound itself to in earlier secure sums. It outlives the site's process, and the coordinator's."""
 
 from pathlib import Path
-from typing import Literal
 
 import msgspec
 
 from hansa.errors import InputError
-from hansa.files import atomic_write
+from hansa.files import DamagedError, read_json, write_json
 from hansa.runtime.masked.roll import Precedent
 
 
@@ -15,7 +14,7 @@ class Promised(msgspec.Struct):
 
     digests: dict[str, bytes] = {}
     precedent: Precedent | None = None
-    version: Literal[1] = 1
+    version: int = 1
 
 
 class Promises:
@@ -26,15 +25,14 @@ class Promises:
 
     def load(self, label: str) -> Promised:
         try:
-            return msgspec.json.decode(self._path(label).read_bytes(), type=Promised)
+            return read_json(self._path(label), Promised)
         except FileNotFoundError:
             return Promised()
-        except msgspec.DecodeError:
+        except DamagedError:
             raise InputError(f"{self._path(label)} is damaged, so this sum cannot safely be repeated") from None
 
     def store(self, label: str, promised: Promised) -> None:
-        with atomic_write(self._path(label), overwrite=True) as file:
-            file.write(msgspec.json.encode(promised))
+        write_json(self._path(label), promised)
 
     def _path(self, label: str) -> Path:
         return self._folder / f"{label}.json"

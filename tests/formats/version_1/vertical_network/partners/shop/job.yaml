@@ -1,0 +1,11 @@
+version: 1
+table:
+  label: default
+  id: customer
+  held_out: 0.15
+vertical:
+  parties:
+  - bank
+  - shop
+model: mlp
+rounds: 3
