@@ -83,6 +83,12 @@ def test_ids_that_a_spreadsheet_has_spoiled_are_refused_with_the_cause(listing, 
     assert result.status == 2 and cause in result.err
 
 
+def test_an_id_that_is_not_utf_8_is_refused_by_line(listing, tmp_path):
+    (tmp_path / "bank.csv").write_bytes("customer\nann\nzoë\nbo\n".encode("cp1252"))
+    result = hansa("psi", "bank.csv", listing("shop", ["zoë"]), "--id", "customer", "--count")
+    assert_refused(result, "bank.csv is not UTF-8", "line 3", "--encoding")
+
+
 def test_a_formula_stays_text(listing, tmp_path):
     files = listing("bank", ["=1+1", "b"]), listing("shop", ["=1+1", "b"])
     assert "apostrophe" in hansa("psi", *files, "--id", "customer", "--out", "common.csv").err

@@ -6,6 +6,8 @@ is a regular expression here, which Polars runs over whole blocks of text.
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import polars as pl
@@ -68,12 +70,21 @@ def _blocks(path: Path, encoding: str, size: int) -> Iterator[str]:
                 start = ""
                 yield block.removesuffix("\n") + "\n"
     except UnicodeError:
+        line = _unreadable_line(path, encoding)
         raise InputError(
-            f"{path} is not {encoding.upper()} text, Parquet or xlsx; save it as one of those, "
-            "or name its encoding, as in --encoding cp1252 or --encoding utf-16"
+            f"{path} is not {encoding.upper()} text, Parquet or xlsx, as line {line} shows; "
+            "save it as one of those, or name its encoding, as in --encoding cp1252 or --encoding utf-16"
         ) from None
     except LookupError:
         raise InputError(f"--encoding {encoding!r} is not a text encoding; try utf-8, cp1252 or utf-16") from None
+
+
+def _unreadable_line(path: Path, encoding: str) -> int:
+    with suppress(UnicodeError), path.open(encoding=encoding, errors="replace") as file:
+        for number, line in enumerate(iter(partial(file.readline, MAX_ROW_CHARACTERS), ""), 1):
+            if "\N{REPLACEMENT CHARACTER}" in line or "\0" in line:
+                return number
+    return 1
 
 
 def _cell(separator: str) -> str:
