@@ -214,6 +214,16 @@ def test_keys_are_private_and_never_overwritten(keys):
         Identity.load(keys / "north")
 
 
+def test_a_site_is_added_and_revoked_after_the_hub_has_moved_to_its_own_machine(tmp_path):
+    authority.provision(keys := tmp_path / "keys", hub="localhost", sites=["north"])
+    hub = (keys / "hub").rename(tmp_path / "hub")
+    authority.add_site(keys, "south")
+    authority.renew_member(keys, "south")
+    authority.revoke_site(keys, "north")
+    authority.install_roster(hub, authority.Authority(keys / "authority").roster())
+    assert Identity.load(hub).sites() == ["south"]
+
+
 def test_a_wrong_folder_is_explained(keys):
     make_request(keys / "waiting", "waiting")
     shutil.copy(keys / "north/certificate.pem", keys / "south")

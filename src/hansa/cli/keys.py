@@ -52,7 +52,7 @@ def renew(keys: Path, name: str, /, *, out: Path | None = None, host: Repeatable
     if out:
         _require_free(out)
         identity_files.write_document(out, authority.Authority(keys / "authority").renew(name, hosts=host or ()))
-        _update_hub(keys)
+        authority.update_hub(keys)
     else:
         authority.renew_member(keys, name, hosts=host or ())
     say(f"Give {out or keys / name} to {name}. {_roster_advice(keys)}")
@@ -63,8 +63,7 @@ def revoke(keys: Path, site: str, /) -> None:
     """End a site's certificates."""
     from hansa.wire import authority
 
-    authority.Authority(keys / "authority").revoke(site)
-    _update_hub(keys)
+    authority.revoke_site(keys, site)
     say(f"{site} is revoked. {_roster_advice(keys)}")
 
 
@@ -101,16 +100,15 @@ def sign(keys: Path, request: Path, /, *, out: Path, host: Repeatable = None, ne
         host: For the hub, where sites reach it. May be repeated.
         new_key: The request is from a member that is changing its key.
     """
-    from hansa.wire import certificates, identity_files
-    from hansa.wire.authority import Authority
+    from hansa.wire import authority, certificates, identity_files
 
     _require_free(out)
-    signer = Authority(keys / "authority")
+    signer = authority.Authority(keys / "authority")
     answer = signer.sign(
         identity_files.read_document(request, identity_files.Request), hosts=host or (), new_key=new_key
     )
     identity_files.write_document(out, answer)
-    _update_hub(keys)
+    authority.update_hub(keys)
     name = certificates.name_in(certificates.parse(answer.certificate))
     say(f"Send {out} to {name}, and by another route the fingerprint {signer.federation}. {_roster_advice(keys)}")
 
@@ -147,13 +145,6 @@ def roster(hub: Path, roster: Path, /) -> None:
 def _require_free(out: Path) -> None:
     if out.exists():
         raise InputError(f"{out} already exists; choose another --out")
-
-
-def _update_hub(keys: Path) -> None:
-    from hansa.wire import authority, identity_files
-
-    if (keys / "hub" / identity_files.CERTIFICATE).exists():
-        authority.install_roster(keys / "hub", authority.Authority(keys / "authority").roster())
 
 
 def _roster_advice(keys: Path) -> str:

@@ -163,21 +163,27 @@ def add_site(keys: PathLike, name: str, *, days: float = DAYS) -> None:
     certificates.require_lifetime(days)
     authority.require_vacant(name)
     install(folder, authority.sign(make_request(folder, name), days=days))
-    install_roster(Path(keys, HUB), authority.roster())
+    update_hub(keys)
 
 
 def renew_member(keys: PathLike, name: str, *, hosts: str | Sequence[str] = (), days: float = DAYS) -> None:
     """Renews a site, or "hub", in a folder that `provision` wrote."""
     authority = Authority(Path(keys, AUTHORITY))
-    install(Path(keys, _member_name(name)), authority.renew(name, hosts=hosts, days=days))
-    install_roster(Path(keys, HUB), authority.roster())
+    if not (folder := Path(keys, _member_name(name))).exists():
+        raise InputError(f"there is no folder {folder}; if that key is kept elsewhere, write an answer with --out")
+    install(folder, authority.renew(name, hosts=hosts, days=days))
+    update_hub(keys)
 
 
 def revoke_site(keys: PathLike, name: str) -> None:
-    """Revokes a site in a folder that `provision` wrote."""
-    authority = Authority(Path(keys, AUTHORITY))
-    authority.revoke(name)
-    install_roster(Path(keys, HUB), authority.roster())
+    Authority(Path(keys, AUTHORITY)).revoke(name)
+    update_hub(keys)
+
+
+def update_hub(keys: PathLike) -> None:
+    """Gives the hub the latest roster, if its identity is kept beside the authority."""
+    if Path(keys, HUB, files.CERTIFICATE).exists():
+        install_roster(Path(keys, HUB), Authority(Path(keys, AUTHORITY)).roster())
 
 
 def _applicant(request: Request) -> tuple[str, PublicKey]:

@@ -3,7 +3,6 @@
 import os
 import ssl
 from collections.abc import Iterable
-from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -45,7 +44,6 @@ class Identity:
         self.name: str = certificates.name_in(own)
         self.role: Role = role
         self.hosts: list[str] = certificates.hosts_in(own)
-        self.expires: datetime = min(own.not_valid_after_utc, root.not_valid_after_utc)
         self.certificate: bytes = certificates.der(own)
         self.federation: str = certificates.fingerprint(root)
         self._key, self._root = key, certificates.der(root)
