@@ -24,7 +24,8 @@ _SEALED = "sealed from end to end; {} passes it on, and sees only its size"
 
 _CAVEAT = (
     "This bounds the shape, size and protection of what leaves, not its content. Updates, counts and names are "
-    "computed from a site's rows and can reveal them, and the coordinator may ask for each step any number of times."
+    "computed from a site's rows and can reveal them, and the coordinator may ask for each step again and again, "
+    "unless a privacy budget stops it."
 )
 _CAVEAT_BETWEEN = (
     "This bounds the size and protection of each message, not its content or how many are sent. What a party computes "

@@ -47,7 +47,6 @@ def test_every_party_gets_the_plain_intersection_in_one_order(sizes):
     for overlap in found.values():
         assert overlap.ids == sorted(set.intersection(*map(set, sets)))
     assert found["shop"].sizes == {"bank": sizes[0]}
-    assert found["bank"].pairs["shop"] == len(set(sets[0]) & set(sets[1]))
 
 
 @pytest.mark.parametrize("sizes", SIZES)

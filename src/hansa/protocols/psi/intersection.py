@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -28,16 +28,11 @@ from hansa.wire.channel import Channel, Peers
 
 @dataclass(frozen=True)
 class Overlap:
-    """What one party has learned.
-
-    `ids` are sorted, so all parties have one order. `sizes` says how many ids other parties hold, and `pairs`, which
-    only the lead has, how many of its own each of them holds.
-    """
+    """`ids` are sorted, so all parties have one order. `sizes` says how many ids other parties hold."""
 
     ids: list[str]
     count: int
     sizes: dict[str, int]
-    pairs: dict[str, int] = field(default_factory=dict)
 
 
 async def intersect(peers: Peers, lead: str, ids: Sequence[str], *, progress: Progress | None = None) -> Overlap:
@@ -57,8 +52,7 @@ async def _lead(peers: Peers, ids: Sequence[str], progress: Progress | None) -> 
         is_common = np.zeros(sizes[name], bool)
         is_common[places[name][common]] = True
         await peer.send(CommonPlaces(torch.from_numpy(np.packbits(is_common))))
-    pairs = {name: int((found >= 0).sum()) for name, found in places.items()}
-    return Overlap(sorted(ids[place] for place in common.tolist()), len(common), sizes, pairs)
+    return Overlap(sorted(ids[place] for place in common.tolist()), len(common), sizes)
 
 
 async def _under_both_keys(
