@@ -2,13 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import KW_ONLY, asdict, dataclass, replace
-from functools import cached_property
+from contextlib import nullcontext
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from hansa import aggregate as aggregators
@@ -22,11 +21,10 @@ from hansa.core.value import Value
 from hansa.errors import InputError, require_count
 from hansa.files import PathLike
 from hansa.learning.buffering import NOT_PRIVATE, NOT_SECURE, Buffering, require_bufferable
-from hansa.learning.client import ClientWork, Training
-from hansa.learning.delivery import deliver
+from hansa.learning.client import ClientWork, Training, require_training
 from hansa.learning.driver import Driver, Timeline
 from hansa.learning.evaluation import Evaluation, Evaluator
-from hansa.learning.finalizers import Finalizer, subtract
+from hansa.learning.finalizers import Finalizer, require_finalizer, subtract
 from hansa.learning.folder import RunFolder
 from hansa.learning.history import Record
 from hansa.learning.mechanism_choice import mechanism_for
@@ -34,7 +32,7 @@ from hansa.learning.mechanisms import Mechanism
 from hansa.learning.pacing import Pacing
 from hansa.learning.private_round import PrivateAlgorithm
 from hansa.learning.round import Algorithm
-from hansa.learning.run import Progress, Run
+from hansa.learning.run import Run
 from hansa.learning.scoring import Scoring
 from hansa.learning.settings import describe_job
 from hansa.learning.sources import Source, as_slots, warmed
@@ -52,8 +50,6 @@ from hansa.runs.releases import ReleaseManager
 from hansa.runtime.buffered import Limits, filling_for
 from hansa.runtime.flows import flows_of
 from hansa.runtime.lockstep import Lockstep
-
-_TASKS = ("auto", "binary", "multi", "regression")
 
 
 @dataclass(frozen=True)
@@ -84,18 +80,10 @@ class Job:
 
     def __post_init__(self) -> None:
         require_count("seed", self.seed, least=0)
-        if not (isinstance(self.train, LocalTraining) or callable(self.train)):
-            raise InputError(
-                f"`train` must be a hansa.LocalTraining or a function of (model, data), not {self.train!r}"
-            )
-        if not (isinstance(self.task, Task) or self.task in _TASKS):
-            raise InputError(f"`task` must be one of {', '.join(_TASKS)}, not {self.task!r}")
+        require_training("train", self.train)
+        require_finalizer(subtract if self.finalize is None else self.finalize)
         if not isinstance(self.weighted, bool):
             raise InputError(f"`weighted` must be True or False, not {self.weighted!r}")
-        if not (self.finalize is None or callable(self.finalize)) or _is_optimizer(self.finalize):
-            raise InputError(
-                "`finalize` is a function of (weights, update); wrap an optimizer in hansa.ServerOptimizer"
-            )
         if not isinstance(self.privacy, Privacy | None):
             raise InputError(f"`privacy` must be a hansa.Privacy, not {self.privacy!r}")
         if self.privacy and self.work:
@@ -184,42 +172,52 @@ class Job:
         require_count("checkpoint_every", 1 if checkpoint_every is None else checkpoint_every)
         scoring = Scoring(validate, validate_every, best, keep, stop)
         self._require_fit(sites, scoring, ledgers)
-        job, timeline = self._budgeted(sites, rounds), self._timeline(sites)
+        job = self._budgeted(sites, rounds)
         settings = {"job": describe_job(job, self._network), "sites": sites.settings, "scoring": scoring.settings}
-        folder, extra = None if out is None else RunFolder(out), {} if extra is None else extra
-        spending = Spending(job._mechanism, sites, out, ledgers or {}) if job._mechanism else None
         driver = Driver(
             process=job.process,
+            first_state=partial(self._first_state, sites, start, settings),
+            state_like=self._state_like,
             evaluator=self._evaluator,
             sites=sites,
-            timeline=timeline,
+            names=self._names(sites),
+            settings=settings,
+            timeline=self._timeline(sites),
             scoring=scoring,
-            listeners=[*map(_as_listener, trackers), *filter(None, [on_round])],
-            folder=folder,
-            pacing=Pacing(checkpoint_every or (1 if spending else None)),  # a lost round is paid for twice
-            extra=extra,
-            spending=spending,
+            trackers=list(trackers),
+            on_round=on_round,
+            folder=None if out is None else RunFolder(out),
+            pacing=Pacing(checkpoint_every or (1 if self.privacy else None)),  # a lost round is paid for twice
+            extra={} if extra is None else extra,
+            spending=Spending(job._mechanism, sites, out, ledgers or {}) if job._mechanism else None,
         )
-        with ExitStack() as stack:
-            stack.enter_context(self._declared(sites))
-            stack.enter_context(closing(timeline))
-            if validate is not None:
-                stack.enter_context(self._declared(validate))
-            if folder:
-                stack.enter_context(folder.claimed(settings, rounds))
-            # The first state gets no name here, which would keep a copy of the model alive.
-            progress, history = driver.run(
-                self._resumed(folder, rounds, timeline) or self._begun(sites, start, settings, extra, timeline), rounds
-            )
-            spent = spending.meter.spent if spending else None
-            run = Run(
-                history, progress.round < rounds, keep, progress, self._network, settings, self._names(sites), spent
-            )
-            if folder:
-                folder.finish(run)
-            if isinstance(sites, Remote):
-                deliver(run._model_slots, self._network, sites)
-        return run
+        with self._declared(sites), nullcontext() if validate is None else self._declared(validate):
+            return driver.run(rounds)
+
+    def evaluate(self, model: nn.Module | Run, sites: Runtime, *, fine_tune: Training | None = None) -> Evaluation:
+        """Scores a model at every site. Given a run, each site uses its own personal layers.
+
+        Real sites give only the pooled scores here; each has its own at the end of its `join`.
+        With `fine_tune`, each site's data is a pair: it trains on the first part, and is scored on the second.
+        """
+        if not isinstance(model, Run | nn.Module):
+            raise InputError(f"`evaluate` takes a torch.nn.Module or a run, not a {type(model).__name__}")
+        if (is_remote := isinstance(_runtime("sites", sites), Remote)) and fine_tune:
+            raise InputError("`fine_tune` is not part of the job, so real sites would refuse it; use it in simulation")
+        if is_remote and self.privacy:
+            raise InputError("scores are not covered by the budget, so real sites keep them; each has its own")
+        evaluator = replace(self._evaluator, fine_tune=fine_tune) if fine_tune else self._evaluator
+        slots, network = self._slots_of(model, sites)
+        if network is not self._network:
+            if is_remote:
+                raise InputError("the model's frozen parameters differ from the job's, so the sites do not have them")
+            evaluator = replace(evaluator, network=network)
+        with self._declared(sites):
+            return evaluator(slots, sites, per_site=not is_remote)
+
+    def predict(self, model: nn.Module, data: Any) -> Tensor:
+        """Gives a model's outputs for one client's data, or for a bare tensor of inputs, in order and on the CPU."""
+        return outputs_for(model, data, reading_for(self.train))
 
     def _require_fit(self, sites: Runtime, scoring: Scoring, ledgers: Mapping[str, Ledger] | None) -> None:
         names = self._names(_runtime("sites", sites))
@@ -256,18 +254,7 @@ class Job:
             sites.declare(self.manifest)
         return sites
 
-    def _resumed(self, folder: RunFolder | None, rounds: int, timeline: Timeline) -> Progress | None:
-        progress = folder.latest(self._state_like() | timeline.initial) if folder else None
-        if folder and progress and progress.round > rounds:
-            raise InputError(
-                f"{folder.path} already has {progress.round} rounds; ask for more, or choose another folder"
-            )
-        return progress
-
-    def _begun(
-        self, sites: Runtime, start: Source | None, settings: dict[str, Any], extra: dict[str, Any], timeline: Timeline
-    ) -> Progress:
-        return Progress(0, self._first_state(sites, start, settings) | timeline.initial, extra=dict(extra))
+    # With `_network`, `process` and `_evaluator`, these are all that another kind of model, such as trees, replaces.
 
     def _first_state(self, sites: Runtime, start: Source | None, settings: dict[str, Any]) -> dict[str, Any]:
         state = self.process.initialize()
@@ -285,42 +272,8 @@ class Job:
         """Only the job's own `train` function may know how to read its data."""
         return isinstance(self.train, LocalTraining) or bool(self.metrics)
 
-    def evaluate(self, model: nn.Module | Run, sites: Runtime, *, fine_tune: Training | None = None) -> Evaluation:
-        """Scores a model at every site. Given a run, each site uses its own personal layers.
-
-        Real sites give only the pooled scores here; each has its own at the end of its `join`.
-        With `fine_tune`, each site's data is a pair: it trains on the first part, and is scored on the second.
-        """
-        if not isinstance(model, Run | nn.Module):
-            raise InputError(f"`evaluate` takes a torch.nn.Module or a run, not a {type(model).__name__}")
-        if (is_remote := isinstance(_runtime("sites", sites), Remote)) and fine_tune:
-            raise InputError("`fine_tune` is not part of the job, so real sites would refuse it; use it in simulation")
-        if is_remote and self.privacy:
-            raise InputError("scores are not covered by the budget, so real sites keep them; each has its own")
-        evaluator = replace(self._evaluator, fine_tune=fine_tune) if fine_tune else self._evaluator
-        slots, network = self._slots_of(model, sites)
-        if network is not self._network:
-            if is_remote:
-                raise InputError("the model's frozen parameters differ from the job's, so the sites do not have them")
-            evaluator = replace(evaluator, network=network)
-        with self._declared(sites):
-            return evaluator(slots, sites, per_site=not is_remote)
-
-    def predict(self, model: nn.Module, data: Any) -> Tensor:
-        """Gives a model's outputs for one client's data, or for a bare tensor of inputs, in order and on the CPU."""
-        return outputs_for(model, data, reading_for(self.train))
-
 
 def _runtime(name: str, sites: Any) -> Runtime:
     if not isinstance(sites, Runtime):
         raise InputError(f"`{name}` is a {type(sites).__name__}; wrap the clients' data in hansa.Simulator")
     return sites
-
-
-def _is_optimizer(finalize: Any) -> bool:
-    made = getattr(finalize, "func", finalize)
-    return isinstance(made, type) and issubclass(made, torch.optim.Optimizer)
-
-
-def _as_listener(tracker: ReleaseManager) -> Callable[[Record], None]:
-    return lambda record: tracker(asdict(record), record.round)

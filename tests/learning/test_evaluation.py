@@ -60,6 +60,11 @@ def test_fine_tuning_scores_each_clients_own_model(by_hand):
         assert found.sites[str(client)]["loss"].value == pytest.approx(F.cross_entropy(own(x), y).item(), rel=1e-5)
 
 
+def test_what_cannot_fine_tune_is_named():
+    with pytest.raises(hansa.InputError, match=r"`fine_tune` must be a hansa\.LocalTraining"):
+        plain.job().evaluate(plain.mlp(), hansa.Simulator(plain.clients()), fine_tune=True)
+
+
 def test_a_model_of_another_shape_is_refused():
     with pytest.raises(hansa.InputError, match=r"no `0.weight` of shape \[16, 12\]"):
         plain.job().evaluate(torch.nn.Linear(12, 3), hansa.Simulator(plain.clients()))

@@ -278,3 +278,18 @@ def test_a_sites_folder_is_private_and_takes_one_site_at_a_time(federation):
     site.out = site.out / ".site.lock" / "state"
     with pytest.raises(hansa.InputError, match="cannot write"), site.connected(manifest):
         pass
+
+
+def test_sites_keep_their_state_for_a_run_that_goes_back_from_a_damaged_checkpoint(federation):
+    job, data, out = algorithms.scaffold(make_job()), make_data(), federation.folder / "run"
+
+    def run():
+        joins = federation.join(job, data)
+        with federation.coordinator() as sites:
+            job.evaluate(done := job.run(sites, 3, out=out, checkpoint_every=1), sites)
+        assert all(join.result(20) for join in joins.values())
+        return done
+
+    first = run()
+    (out / "checkpoints" / "state_3.safetensors").write_bytes(b"torn")
+    assert_same_model(run().model, first.model, 0)

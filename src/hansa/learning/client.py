@@ -28,6 +28,11 @@ from hansa.local.training import LocalTraining
 Training: TypeAlias = LocalTraining | Callable[[nn.Module, Any], Any]
 
 
+def require_training(name: str, given: object) -> None:
+    if not (isinstance(given, LocalTraining) or callable(given)):
+        raise InputError(f"`{name}` must be a hansa.LocalTraining or a function of (model, data), not {given!r}")
+
+
 @dataclass(frozen=True)
 class Trained:
     """What local training gave, at the clients. `update`, `buffers` and `personal` are initial less trained values."""

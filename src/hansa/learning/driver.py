@@ -2,23 +2,26 @@
 
 import copy
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, nullcontext, suppress
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Protocol
 
-from hansa.core.cohort import Cohort, Remote, Runtime
+from hansa import tree
+from hansa.core.cohort import Cohort, PerClient, Remote, Runtime
 from hansa.core.process import MeasuredProcess
-from hansa.errors import HansaError, NoClientsError
+from hansa.errors import HansaError, InputError, NoClientsError
+from hansa.learning.delivery import deliver
 from hansa.learning.evaluation import Evaluator
 from hansa.learning.folder import RunFolder
 from hansa.learning.history import Record, plain
 from hansa.learning.pacing import Pacing
-from hansa.learning.run import Progress
+from hansa.learning.run import Progress, Run
 from hansa.learning.scoring import Scoring
 from hansa.learning.spending import Spending
 from hansa.local.network import SLOTS
 from hansa.privacy.metering import SPENT
+from hansa.runs.releases import ReleaseManager
 
 _MOST_SKIPPED = 5
 
@@ -40,32 +43,65 @@ class Timeline(Protocol):
 
 @dataclass(kw_only=True)
 class Driver:
+    """`first_state` gives the state of a new run, and `state_like` what a stored one must look like."""
+
     process: MeasuredProcess
+    first_state: Callable[[], dict[str, Any]]
+    state_like: Callable[[], dict[str, Any]]
     evaluator: Evaluator
     sites: Runtime
+    names: Mapping[str, int]
+    settings: dict[str, Any]
     timeline: Timeline
     scoring: Scoring
-    listeners: Sequence[Callable[[Record], object]]
+    trackers: Sequence[ReleaseManager]
+    on_round: Callable[[Record], object] | None
     folder: RunFolder | None
     pacing: Pacing
     extra: dict[str, Any]
-    spending: Spending | None = None
+    spending: Spending | None
+    _retained: list[PerClient] = field(default_factory=list, init=False)
 
-    def run(self, progress: Progress, rounds: int) -> tuple[Progress, list[Record]]:
+    def run(self, rounds: int) -> Run:
+        with closing(self.timeline), self.folder.claimed(self.settings, rounds) if self.folder else nullcontext():
+            # The first state gets no name here, which would keep a copy of the model alive.
+            progress, history = self._advance(self._resumed(rounds) or self._begun(), rounds)
+            network, spent = self.evaluator.network, self.spending.meter.spent if self.spending else None
+            is_early = progress.round < rounds
+            run = Run(history, is_early, self.scoring.keep, progress, network, self.settings, self.names, spent)
+            if self.folder:
+                self.folder.finish(run)
+        if isinstance(self.sites, Remote):
+            deliver(run._model_slots, network, self.sites)
+        return run
+
+    def _resumed(self, rounds: int) -> Progress | None:
+        if not (self.folder and (progress := self.folder.latest(self.state_like() | self.timeline.initial))):
+            return None
+        if progress.round > rounds:
+            raise InputError(
+                f"{self.folder.path} already has {progress.round} rounds; ask for more, or choose another folder"
+            )
+        return progress
+
+    def _begun(self) -> Progress:
+        return Progress(0, self.first_state() | self.timeline.initial, extra=dict(self.extra))
+
+    def _advance(self, progress: Progress, rounds: int) -> tuple[Progress, list[Record]]:
         """Goes on from some progress, and gives all the history. However it ends, the last whole round is stored."""
         history = self.folder.history(progress.round) if self.folder else []
         self.extra |= progress.extra
+        self._retained = self._at_sites(progress)
         progress = self._reopened(progress, history, rounds)
         if self.spending:
             self.spending.begin(rounds - progress.round)
         first = len(history)
         try:
-            while progress.round < rounds and not self.has_stopped(history):
+            while progress.round < rounds and not self._has_stopped(history):
                 landed = self._land(progress, history, rounds)
                 # If a listener fails while the caller has state of its own, the round must be run again for it.
                 progress = progress if self.extra else landed
-                for listener in self.listeners:
-                    listener(history[-1])
+                self._tell(history[-1])
                 progress = replace(landed, extra=copy.deepcopy(self.extra))
                 self._checkpoint(progress)
                 self._require_progress(history[max(first, len(history) - _MOST_SKIPPED) :])
@@ -84,14 +120,25 @@ class Driver:
         landed = replace(progress, round=record.round, state=state)
         return landed if self._is_extra(record, rounds) else self._ranked(landed, record)
 
+    def _tell(self, record: Record) -> None:
+        for tracker in self.trackers:
+            tracker(asdict(record), record.round)
+        if self.on_round:
+            self.on_round(record)
+
     def _checkpoint(self, progress: Progress) -> None:
         if self.folder:
             if not self.pacing.is_due(progress.round):
                 return
             with self.pacing.saving():
                 self.folder.save(progress)
-        if isinstance(self.sites, Remote):  # the run can no longer go back, so the sites need nothing older
-            self.sites.retain([progress.state, progress.best])
+        if isinstance(self.sites, Remote):  # if this checkpoint is damaged, the run will go back to the one before
+            earlier, self._retained = self._retained if self.folder else [], self._at_sites(progress)
+            self.sites.retain(earlier + self._retained)
+
+    def _at_sites(self, progress: Progress) -> list[PerClient]:
+        slots = tree.flatten([progress.state, progress.best]) if isinstance(self.sites, Remote) else []
+        return [slot for slot in slots if isinstance(slot, PerClient)]
 
     def _require_progress(self, latest: Sequence[Record]) -> None:
         """An outage must not use up the rounds of a run between real sites."""
@@ -114,7 +161,7 @@ class Driver:
         self.folder.add(history[-1])
         return self._ranked(progress, history[-1])
 
-    def has_stopped(self, history: Sequence[Record]) -> bool:
+    def _has_stopped(self, history: Sequence[Record]) -> bool:
         if self.spending and not self.spending.affords(len(history) + 1):
             return True
         if history and history[-1].skipped and SPENT in history[-1].absent.values():
@@ -140,7 +187,7 @@ class Driver:
             plain(output.result["metrics"]),
             measurements=plain(output.measurements) | self.timeline.measurements(attendance.counted),
             absent=attendance.absent,
-            bytes_sent=self.process.bytes_sent,
+            bytes_sent=int(output.result.get("bytes_sent", self.process.bytes_sent)),
             notes=attendance.notes,
         )
         if not self.spending and (self.scoring.is_due(number) or number == rounds):

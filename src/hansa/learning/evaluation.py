@@ -24,7 +24,7 @@ from hansa.core.steps import Chunk
 from hansa.core.types import CLIENTS, AtClients, AtServer, OpaqueType
 from hansa.core.value import Value, apply, zip_at
 from hansa.errors import ClientError, InputError
-from hansa.learning.client import Client, Training
+from hansa.learning.client import Client, Training, require_training
 from hansa.learning.round import DATA
 from hansa.local.evaluation import LOSS, LOSS_ROWS, Count, Counts, reading_for
 from hansa.local.network import Network
@@ -33,6 +33,7 @@ from hansa.local.training import LocalTraining
 from hansa.metrics import MetricSet, Score, Task
 
 _SCORES, _TASK = OpaqueType("scores"), OpaqueType("task", record_form(Task | None))
+_TASKS = ("auto", "binary", "multi", "regression")
 _UNREADABLE = "unreadable"
 _SCORING = "the sums behind the loss and the metrics, such as counts by class and score"
 
@@ -71,6 +72,12 @@ class Evaluator:
     fine_tune: Training | None = None
     seed: int = 0
     secure: bool | Secure = False
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.task, Task) or self.task in _TASKS):
+            raise InputError(f"`task` must be one of {', '.join(_TASKS)}, not {self.task!r}")
+        if self.fine_tune is not None:
+            require_training("fine_tune", self.fine_tune)
 
     @property
     def computations(self) -> dict[str, Computation]:

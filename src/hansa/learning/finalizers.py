@@ -18,6 +18,12 @@ from hansa.local.optimizers import MakeOptimizer, OptimizerState, Schedule, Weig
 Finalizer: TypeAlias = Callable[[Value, Value], Value]
 
 
+def require_finalizer(given: object) -> None:
+    made = getattr(given, "func", given)
+    if not callable(given) or (isinstance(made, type) and issubclass(made, torch.optim.Optimizer)):
+        raise InputError("`finalize` is a function of (weights, update); wrap an optimizer in hansa.ServerOptimizer")
+
+
 def subtract(weights: Value, update: Value) -> Value:
     """FedAvg's server step. An update that is not finite changes nothing."""
     return weights - operators.scale(update, _usable(update))

@@ -56,8 +56,8 @@ class SimulatedFilling(Filling):
             yield client
 
     def _outcome(self, work: Work, version: int, clients: Sequence[int]) -> Reply:
-        key = randomness.derive(self._seed, "dropout", version)
-        failing = {client: "dropped out" for client in clients if uniform(key, client) < self._simulator.dropout}
+        key, share = randomness.derive(self._seed, "dropout", version), self._simulator.dropout
+        failing = {client: "dropped out" for client in clients if share and uniform(key, client) < share}
         sent = zip(work.exchange.message, self._messages[version], strict=True)
         message = [from_plain(node.member, plain) for node, plain in sent]
         reply = self._simulator.run(work.exchange, message, [c for c in clients if c not in failing], work.held)
