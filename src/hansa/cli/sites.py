@@ -180,7 +180,11 @@ def join(
     spent = Ledger(ledger or identity / "ledger.jsonl", cap=cap)
     site = Site(url, identity, out or Path(), approve=approve, device=device, patience=patience, ledger=spent)
     joining = Joining(site, file, own, validation, Console())
-    if check:
+
+    def work() -> None:
+        if not check:
+            return finish(joining.join, site.out, json, _AGAIN)
         joining.check()
         return say("The connection, certificate, job and data are in order. Columns are compared when all have joined.")
-    return lead(file.parallel, lambda: finish(joining.join, site.out, json, _AGAIN))
+
+    return lead(file.parallel, work)
