@@ -1,4 +1,4 @@
-"""Times a round of the simulator beside the pooled pass and a hand-written loop, on the same examples."""
+"""Times a round of the simulator beside the pooled pass, and beside a hand-written loop or its own `loop` engine."""
 
 import argparse
 import statistics
@@ -8,9 +8,11 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 import workloads
-from workloads import BATCH, CLIENTS, COHORTS, MODELS, RATE
+from workloads import BATCH, CLIENTS, COHORTS, INPUTS, MODELS, RATE
 
 import hansa
+
+MAIN = ("mlp", "cnn", "linear")  # the hand loop knows only plain SGD on images
 
 
 def tuned_model(name, device):
@@ -25,7 +27,8 @@ def pooled_pass(model, x, y, batch):
 
 
 def best_pooled_pass(name, device):
-    x, y = (torch.cat(parts) for parts in zip(*workloads.clients(device)[: COHORTS[name]], strict=True))
+    cohort = workloads.clients(device, INPUTS.get(name))[: COHORTS[name]]
+    x, y = (torch.cat(parts) for parts in zip(*cohort, strict=True))
     sizes = [size for size in (125, 250, 500, 1000, 2000, 6000, 60000) if size <= len(y)]
     passes = [partial(pooled_pass, tuned_model(name, device), x, y, size) for size in sizes]
     return min(passes, key=lambda work: statistics.median(workloads.seconds(work, 3, device)))
@@ -55,40 +58,45 @@ def hand_loop(name, device):
 
 
 def compare(name, options):
-    job = workloads.job(name)
-    sites = hansa.Simulator(
-        workloads.clients(options.device), COHORTS[name], device=options.device, engine=options.engine
-    )
-    runs = []
+    inputs, runs = INPUTS.get(name), {}
+    job, clients = workloads.job(name, precision=options.precision), workloads.clients(options.device, inputs)
 
-    def simulator():
-        times, run = workloads.round_seconds(job, sites, options.rounds)
-        runs.append(run)
+    def simulator(engine, rounds):
+        sites = hansa.Simulator(clients, COHORTS[name], device=options.device, engine=engine)
+        times, runs[engine] = workloads.round_seconds(job, sites, rounds)
         return times
 
     timed = partial(workloads.seconds, repeats=options.rounds, device=options.device)
     contestants = {
-        "hansa": simulator,
+        "hansa": partial(simulator, options.engine, options.rounds),
         "pooled": partial(timed, best_pooled_pass(name, options.device)),
-        "hand": partial(timed, hand_loop(name, options.device), repeats=2),
     }
-    took = workloads.medians(contestants, options.turns)
-    accuracy = job.evaluate(runs[-1], hansa.Simulator([workloads.images("t10k")]))["accuracy"]
+    if name in MAIN:
+        contestants["hand loop"] = partial(timed, hand_loop(name, options.device), repeats=2)
+    elif options.engine != "loop":
+        contestants["loop engine"] = partial(simulator, "loop", 2)
+    took, run = workloads.medians(contestants, options.turns), runs[options.engine]
+    accuracy = job.evaluate(run, hansa.Simulator([workloads.examples("t10k", inputs)]))["accuracy"]
     print(
-        f"{name:6}  hansa {took['hansa']:.4f} s  pooled pass {took['pooled']:.4f} s  hand loop {took['hand']:.4f} s  "
-        f"hansa/pooled {took['hansa'] / took['pooled']:.2f}  hand/hansa {took['hand'] / took['hansa']:.1f}  "
-        f"accuracy {accuracy:.3f}  {runs[-1].history[-1].notes['engine'].partition(';')[0]}",
+        f"{name:9}",
+        *(f"{who} {seconds:.4f} s" for who, seconds in took.items()),
+        f"hansa/pooled {took['hansa'] / took['pooled']:.2f}",
+        *(f"{who}/hansa {took[who] / took['hansa']:.1f}" for who in list(took)[2:]),
+        f"accuracy {accuracy:.3f}",
+        run.history[-1].notes["engine"].partition(";")[0],
+        sep="  ",
         flush=True,
     )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(MODELS))
+    parser.add_argument("workloads", nargs="*", default=list(MAIN), help=f"any of {', '.join(MODELS)}")
     parser.add_argument("--rounds", type=int, default=8, help="timed rounds in a turn")
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--engine", default="auto")
+    parser.add_argument("--precision", default="float32")
     options = parser.parse_args()
     for name in options.workloads:
         compare(name, options)

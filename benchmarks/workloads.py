@@ -18,13 +18,14 @@ from torch import nn
 import hansa
 
 CLIENTS, BATCH, RATE = 1000, 20, 0.05
-COHORTS = {"mlp": 100, "cnn": 100, "linear": 1000}
 
 
-def mlp():
-    return nn.Sequential(
-        nn.Flatten(), nn.Linear(784, 200), nn.ReLU(), nn.Linear(200, 200), nn.ReLU(), nn.Linear(200, 10)
-    )
+def mlp(normalise=None, dropout=0.0):
+    def hidden(inputs):
+        layers = nn.Linear(inputs, 200), normalise and normalise(200), nn.ReLU(), dropout and nn.Dropout(dropout)
+        return filter(None, layers)
+
+    return nn.Sequential(nn.Flatten(), *hidden(784), *hidden(200), nn.Linear(200, 10))
 
 
 def cnn():
@@ -36,7 +37,30 @@ def linear():
     return nn.Sequential(nn.Flatten(), nn.Linear(784, 10))
 
 
-MODELS = {"mlp": mlp, "cnn": cnn, "linear": linear}
+class BagOfTokens(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(49 * 256, 32), nn.Linear(32, 10)
+
+    def forward(self, tokens):
+        return self.head(self.embedding(tokens).mean(1))
+
+
+def as_tokens(pixels):
+    """One token for each of 49 pixels, which tells its place and its shade."""
+    return (pixels[:, 0, 2::4, 2::4].flatten(1) * 255).round().long() + 256 * torch.arange(49)
+
+
+MODELS = {
+    **{"mlp": mlp, "cnn": cnn, "linear": linear, "momentum": mlp, "adam": mlp, "dropout": partial(mlp, dropout=0.2)},
+    **{"layernorm": partial(mlp, nn.LayerNorm), "batchnorm": partial(mlp, nn.BatchNorm1d), "embedding": BagOfTokens},
+}
+COHORTS = dict.fromkeys(MODELS, 100) | {"linear": 1000}
+OPTIMIZERS = dict.fromkeys(MODELS, partial(torch.optim.SGD, lr=RATE)) | {
+    "momentum": partial(torch.optim.SGD, lr=RATE, momentum=0.9, weight_decay=5e-4),
+    "adam": partial(torch.optim.Adam, lr=0.001),
+}
+INPUTS = {"embedding": as_tokens}  # the others take the images
 
 
 @cache
@@ -51,14 +75,19 @@ def images(split):
     return pixels.view(-1, 1, 28, 28) / 255, labels.long()
 
 
+def examples(split, inputs=None):
+    x, y = images(split)
+    return inputs(x) if inputs else x, y
+
+
 @cache
-def clients(device="cpu"):
-    return [(x.to(device), y.to(device)) for x, y in hansa.partition.iid(images("train"), CLIENTS)]
+def clients(device="cpu", inputs=None):
+    return [(x.to(device), y.to(device)) for x, y in hansa.partition.iid(examples("train", inputs), CLIENTS)]
 
 
-def job(name, proximal=0.0, **parts):
-    training = hansa.LocalTraining(F.cross_entropy, partial(torch.optim.SGD, lr=RATE), 1, BATCH, proximal=proximal)
-    return hansa.Job(MODELS[name], training, **parts)
+def job(name, proximal=0.0, precision="float32", **parts):
+    settings = {"batch_size": BATCH, "proximal": proximal, "precision": precision}
+    return hansa.Job(MODELS[name], hansa.LocalTraining(F.cross_entropy, OPTIMIZERS[name], **settings), **parts)
 
 
 def seconds(work, repeats, device="cpu"):

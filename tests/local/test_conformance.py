@@ -139,6 +139,12 @@ def test_several_inputs(engine):
     assert_matches(engine, TwoInputs, [(x[:, :5], x[:, 5:], y) for x, y in plain.clients()])
 
 
+def test_predict_tells_a_second_input_from_labels():
+    [(x, y)], model = plain.clients([9]), TwoInputs()
+    for data in [(x[:, :5], x[:, 5:]), (x[:, :5], x[:, 5:], y)]:
+        torch.testing.assert_close(plain.job(TwoInputs).predict(model, data), model(x[:, :5], x[:, 5:]))
+
+
 def with_batch_norm():
     return nn.Sequential(nn.Linear(12, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 3))
 

@@ -190,6 +190,7 @@ def test_a_run_leaves_the_callers_model_and_generators_alone():
         (lambda: plain.job(personal="head"), "matches none of 0.weight"),
         (lambda: plain.job(loss=nn.CrossEntropyLoss), r"CrossEntropyLoss\(\)"),
         (lambda: plain.job(optimizer=plain.SGD(plain.mlp().parameters())), "functools.partial"),
+        (lambda: hansa.LocalTraining(F.mse_loss, plain.SGD, precision="half"), "`precision`"),
         (lambda: plain.job(epochs=True), "`epochs`"),
         (lambda: plain.job(mu=float("nan")), "`proximal`"),
         (lambda: plain.job(finalize=plain.SGD), "ServerOptimizer"),

@@ -55,6 +55,7 @@ class TrainSection(Section, frozen=True, kw_only=True):
     proximal: float = 0.0
     schedule: Part | None = None
     collate: Part | None = None
+    precision: Literal["float32", "bfloat16"] = "float32"
 
 
 class DeclaredSection(Section, frozen=True, kw_only=True):

@@ -12,6 +12,7 @@ from torch import Tensor
 from hansa.core.blocks import Block
 from hansa.core.steps import Chunk
 from hansa.local.batches import Indices
+from hansa.local.changes import Parts
 from hansa.local.optimizers import OptimizerState, Weights
 
 
@@ -64,9 +65,21 @@ class Outcome:
     metrics: Sequence[dict[str, Tensor]] | None = None
     optimizers: Sequence[OptimizerState | None] = ()
 
-    def take(self, positions: list[int]) -> Outcome:
-        changes = {name: block.take(positions) for name, block in self.changes.items()}
-        return Outcome(changes, self.examples[positions], self.steps[positions], self.loss[positions])
+    @staticmethod
+    def idle(assignment: Assignment) -> Outcome:
+        """For clients that take no step."""
+        size, starts = len(assignment.chunk), assignment.start(0)
+        changes = {name: Block(torch.zeros_like(start).expand(size, *start.shape)) for name, start in starts.items()}
+        zeros = torch.zeros(size, device=assignment.chunk.host.device)
+        return Outcome(changes, zeros, zeros, zeros)
+
+    @staticmethod
+    def joined(parts: Sequence[Outcome], places: Sequence[Tensor]) -> Outcome:
+        """`places` says where in the whole each part's clients are."""
+        changes: dict[str, Block] = {name: Parts([p.changes[name] for p in parts], places) for name in parts[0].changes}
+        back = torch.cat(list(places)).argsort()
+        examples, steps, loss = torch.cat([torch.stack([p.examples, p.steps, p.loss]) for p in parts], 1)[:, back]
+        return Outcome(changes, examples, steps, loss)
 
 
 Engine: TypeAlias = Callable[[Assignment], Outcome]

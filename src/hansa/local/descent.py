@@ -1,11 +1,12 @@
 """From gradients to a step: FedProx's pull, SCAFFOLD's correction, Mime's frozen state, and the user's optimizer."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Protocol
 
 import torch
 from torch import Tensor, optim
+from torch.nn import Parameter
 
 from hansa.core.blocks import Block
 from hansa.local import optimizers
@@ -18,6 +19,7 @@ ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.RMSprop, optim.Adamax),
     *(optim.NAdam, optim.RAdam, optim.Adadelta, optim.ASGD, optim.Rprop),
 )
+_FUSED = (optim.SGD, optim.Adam, optim.AdamW)  # these have a kernel that goes through the tensors once
 _SCALAR_STATE = ("step", "mu_product", "eta", "mu")  # of those optimizers: the same for every client
 
 
@@ -41,9 +43,12 @@ class Descent:
         assignment: Terms,
         correction: Weights,
         sgd_rate: float | None,
+        anchor: Weights | None = None,
     ) -> None:
         self.parameters, self.correction, self.pull = parameters, correction, training.proximal
-        self.anchor = {name: p.detach().clone() for name, p in parameters.items()} if self.pull else {}
+        if anchor is None:
+            anchor = {name: p.detach().clone() for name, p in parameters.items() if self.pull}
+        self.anchor = anchor if self.pull else {}
         self.frozen_state = assignment.optimizer_state
         self.rate = (sgd_rate or 0) * assignment.factor
         self.optimizer = None
@@ -96,20 +101,32 @@ class Descent:
 class StackedDescent(Descent):
     """Steps many clients at once. `parameters` have an axis of clients, which shrinks as the last ones finish."""
 
-    def __init__(self, training: LocalTraining, names: list[str], assignment: Assignment, sgd_rate: float | None):
-        # The optimizer is made for one client's shapes, as a user's factory may sort parameters by their rank.
+    def __init__(
+        self,
+        training: LocalTraining,
+        names: list[str],
+        assignment: Assignment,
+        sgd_rate: float | None,
+        without: Collection[str] = (),
+    ) -> None:
+        """The optimizer is given all the `names`, and never steps those that it is to do `without`."""
+        # It is made for one client's shapes, as a user's factory may sort parameters by their rank.
         start = assignment.start(0)
-        parameters = optimizers.as_parameters({name: start[name] for name in names})
-        super().__init__(training, parameters, assignment, assignment.correction, sgd_rate)
-        self.start = {name: assignment.stacked_start(name) for name in names}
+        parameters = {name: Parameter(start[name]) for name in names}
+        self.start = {name: assignment.stacked_start(name) for name in names if name not in without}
+        super().__init__(training, parameters, assignment, assignment.correction, sgd_rate, anchor=self.start)
+        self.parameters = {name: parameters[name] for name in self.start}
         self.trained = {
             name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in self.start.items()
         }
-        self.anchor = self.start if self.pull else {}
         self.clients = len(assignment.chunk)
-        for name, parameter in parameters.items():
+        for name, parameter in self.parameters.items():
             parameter.data = self.trained[name]
         self._change_state(self._widened)
+        if self.optimizer and type(self.optimizer) in _FUSED and assignment.chunk.host.device.type == "cpu":
+            for group in self.optimizer.param_groups:
+                if group["fused"] is group["foreach"] is None:  # the user left the choice open
+                    group["fused"] = True
 
     def keep(self, clients: int) -> None:
         """Leaves all but the first clients as they are from now on."""

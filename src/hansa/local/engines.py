@@ -2,6 +2,8 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
@@ -17,6 +19,8 @@ from hansa.local.training import LocalTraining
 from hansa.local.trial import require_agreement
 from hansa.local.vmapped import Vmapped
 
+T = TypeVar("T")
+
 _TOGETHER: dict[str, Callable[[Loop, Sequence[Tensor]], Together]] = {"stacked": Stacked, "vmap": Vmapped}
 _WIDE_BATCH = 512  # rows at which one client's batch already keeps a core busy, and padding would only cost
 _SMALL_MODEL = 50_000  # parameters up to which vmap beats the loop on a CPU
@@ -28,14 +32,14 @@ class Chooser:
 
     def __init__(self, network: Network, host: Host, training: LocalTraining) -> None:
         self.host, self.loop = host, Loop(network, host, training)
-        self._made: dict[tuple[str, object], Together | str] = {}
+        self._found: dict[object, Any] = {}
         self._convolves = any(isinstance(layer, nn.modules.conv._ConvNd) for layer in network.template.modules())
 
     def __call__(self, assignment: Assignment) -> Outcome:
-        obstacles = []
+        obstacles, side_by_side = [], cache(partial(SideBySide, assignment.data))
         for name in {"auto": _TOGETHER, "loop": ()}.get(self.host.engine, [self.host.engine]):
             try:
-                outcome = self._run(name, assignment)
+                outcome = self._run(name, assignment, side_by_side)
             except Unfit as obstacle:
                 obstacles.append(f"not {name}: {obstacle}")
             else:
@@ -47,12 +51,16 @@ class Chooser:
         self.host.notes["engine"] = "; ".join(["loop", *obstacles])
         return outcome
 
-    def _run(self, name: str, assignment: Assignment) -> Outcome:
+    def _run(self, name: str, assignment: Assignment, side_by_side: Callable[[], SideBySide]) -> Outcome:
         try:
-            data = SideBySide(assignment.data)
-            if self.host.engine == "auto":
+            data, is_auto = side_by_side(), self.host.engine == "auto"
+            if is_auto:
                 self._require_gain(name, data)
-            return self._engine(name, data)(assignment, data)
+            engine = self._once((name, data.layout), lambda: _TOGETHER[name](self.loop, data.largest))
+            if is_auto and engine.fitting(int(data.rows.max())) < 2:
+                raise Unfit("one client's tensors fill the cache")
+            self._once(engine, lambda: require_agreement(engine, self.loop, data.largest))
+            return engine(assignment, data)
         except Unfit:
             raise
         except Exception as error:
@@ -67,22 +75,18 @@ class Chooser:
         if name == "vmap" and on_cpu and (self._convolves or self.loop.network.size > _SMALL_MODEL):
             raise Unfit("on a CPU it is slower than the loop for such a model")
 
-    def _engine(self, name: str, data: SideBySide) -> Together:
-        if (name, data.layout) not in self._made:
-            self._made[name, data.layout] = self._make(name, data.largest)
-        if isinstance(made := self._made[name, data.layout], str):
-            raise Unfit(made)
-        return made
-
-    def _make(self, name: str, example: Sequence[Tensor]) -> Together | str:
-        """Gives an engine, or the reason that there is none."""
-        try:
-            with randomness.borrowed_globals(0, self.host.device), warnings.catch_warnings():
-                warnings.filterwarnings("error", "There is a performance drop")  # vmap would loop anyway
-                require_agreement(engine := _TOGETHER[name](self.loop, example), self.loop, example)
-                return engine
-        except Exception as error:
-            return str(error) if isinstance(error, Unfit) else _failure(error)
+    def _once(self, key: object, attempt: Callable[[], T]) -> T:
+        """Remembers what an attempt gave, or why it failed."""
+        if key not in self._found:
+            try:
+                with randomness.borrowed_globals(0, self.host.device), warnings.catch_warnings():
+                    warnings.filterwarnings("error", "There is a performance drop")  # vmap would loop anyway
+                    self._found[key] = attempt()
+            except Exception as error:
+                self._found[key] = str(error) if isinstance(error, Unfit) else _failure(error)
+        if isinstance(found := self._found[key], str):
+            raise Unfit(found)
+        return found
 
 
 def _failure(error: Exception) -> str:

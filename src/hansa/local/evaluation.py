@@ -1,5 +1,6 @@
 """Counting what a model does on a client's data, as a step of a computation."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,7 +13,7 @@ from hansa.core.columns import Column, Listed
 from hansa.core.steps import Chunk, Host
 from hansa.local.assignment import at
 from hansa.local.batches import Examples, logits_of, loss_of, predict, size_of
-from hansa.local.loop import loss_on
+from hansa.local.loop import afresh, loss_on
 from hansa.local.network import Network, Replica
 from hansa.local.ranked import scoring_on, start_from, trainees
 from hansa.local.steps import ModelStep
@@ -49,7 +50,7 @@ class Count(ModelStep):
                     seed_globals(client, device)
                     replica.start_from(shared | at(own, position))
                     run = self._runner(replica.model.eval(), chunk.host, client)
-                    totals.append(self._total(run, loss, Examples(data, self.reading, device)))
+                    totals.append(self._total(run, afresh(loss), Examples(data, self.reading, device)))
         return Listed(totals)
 
     def _runner(self, model: nn.Module, host: Host, client: int) -> Callable[[Any], tuple[Any, Any]]:
@@ -80,10 +81,25 @@ def outputs_for(model: nn.Module, data: Any, reading: LocalTraining) -> Tensor:
     modes = {layer: layer.training for layer in model.modules()}
     try:
         batches = Examples(data, reading, next(model.eval().parameters()).device).batches(0)
-        return torch.cat([logits_of(predict(model, batch)[0]).cpu() for batch in batches])
+        return torch.cat(
+            [logits_of(predict(model, batch, sees_labels=_is_all_inputs(model, batch))[0]).cpu() for batch in batches]
+        )
     finally:
         for layer, mode in modes.items():
             layer.training = mode
+
+
+def _is_all_inputs(model: nn.Module, batch: Any) -> bool:
+    """A tuple ends with labels, unless the model cannot be called without its last part."""
+    if not isinstance(batch, tuple | list):
+        return False
+    try:
+        inspect.signature(model.forward).bind(*batch[:-1])
+    except TypeError:
+        return True
+    except ValueError:  # a scripted model has no signature
+        pass
+    return False
 
 
 def reading_for(train: Any, steps: int | None = None) -> LocalTraining:

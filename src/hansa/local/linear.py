@@ -1,75 +1,135 @@
-"""One linear layer of many clients. Inputs are [clients, rows, features], for the clients that are still training."""
+"""A linear layer's matrix at many clients. Inputs are [clients, rows, features], for the clients still training."""
 
+from abc import ABC, abstractmethod
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from hansa.core.blocks import Block, Product, Term
+from hansa.core.blocks import Block, Term
+from hansa.local.batches import Indices
+from hansa.local.changes import Decayed
+from hansa.local.products import SharedProduct, times
+from hansa.local.sgd import Sgd
 
 
-def product(inputs: Tensor, weight: Tensor) -> Tensor:
-    # The BLAS is faster with the weights on the left.
-    return torch.bmm(weight, inputs.mT).mT
+class Matrix(ABC):
+    """Is multiplied and stepped outside autograd, as the weights' gradient need not be written out."""
+
+    @abstractmethod
+    def forward(self, inputs: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def backward(self, gradient: Tensor) -> Tensor:
+        """Gives the gradient of the inputs from that of the outputs."""
+
+    @abstractmethod
+    def descend(self, inputs: Tensor, gradient: Tensor) -> None: ...
+
+    def __call__(self, inputs: Tensor, bias: Tensor | None) -> Tensor:
+        return _Multiply.apply(self, inputs, bias, _NEEDS_BACKWARD)
 
 
-class Stack:
-    """A copy of a tensor for each client, stepped in place by plain SGD. `keep` is what the proximal pull leaves."""
-
-    def __init__(self, start: Tensor, rate: float, keep: float) -> None:
-        self.start, self.rate, self.keep = start, rate, keep
-        self.now = start.clone(memory_format=torch.contiguous_format)
-        self.is_shared = start.stride(0) == 0  # until the first step
-
-    def pulled(self, clients: int) -> Tensor:
-        now = self.now[:clients]
-        return now if self.keep == 1 else now.lerp_(self.start[:clients], 1 - self.keep)
-
-    def change(self) -> Block:
-        return Block(torch.sub(self.start, self.now, out=self.now))
+_NEEDS_BACKWARD = torch.zeros((), requires_grad=True)  # or autograd would skip a first layer that has no bias
 
 
-class Bias(Stack):
-    def descend(self, gradient: Tensor) -> None:
-        self.pulled(len(gradient)).sub_(gradient.sum(1), alpha=self.rate)
-
-
-class Dense(Stack):
-    def __call__(self, inputs: Tensor) -> Tensor:
-        if self.is_shared:
-            return (self.start[0] @ inputs.flatten(0, 1).T).T.unflatten(0, inputs.shape[:2])
-        return product(inputs, self.now[: len(inputs)])
-
-    def descend(self, inputs: Tensor, gradient: Tensor) -> None:
-        self.is_shared = False
-        self.pulled(len(inputs)).baddbmm_(gradient.mT, inputs, alpha=-self.rate)
-
-
-class Factored:
-    """Shared weights, and each client's change as a term for each step so far: its output gradients and its inputs.
-
-    All clients then share one large matrix product, and no client's own matrix is ever written.
-    """
-
-    def __init__(self, start: Tensor, rate: float, keep: float) -> None:
-        self.start, self.rate, self.keep = start, rate, keep
-        self.terms: list[Term] = []
+class _Multiply(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, matrix: Matrix, inputs: Tensor, bias: Tensor | None, _: Tensor) -> Tensor:
+        context.matrix, context.inputs = matrix, inputs.detach()
+        device = inputs.device.type
+        with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
+            outputs = matrix.forward(inputs)
+        return outputs if bias is None else outputs.add_(bias[:, None])
 
     @staticmethod
-    def pays(shape: torch.Size, steps: int, width: int) -> bool:
-        """Each step corrects for all the earlier ones, while a dense copy costs the same at every step."""
-        return steps <= 8 and steps * width * sum(shape) <= 0.6 * shape.numel()
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        _, for_inputs, for_bias, _ = context.needs_input_grad
+        upstream = context.matrix.backward(gradient) if for_inputs else None
+        context.matrix.descend(context.inputs, gradient)
+        return None, upstream, gradient.sum(1) if for_bias else None, None
 
-    def __call__(self, inputs: Tensor) -> Tensor:
-        outputs, clients = inputs @ self.start.T, len(inputs)
-        for coefficient, left, right in self.terms:
-            outputs.baddbmm_(inputs @ right[:clients].mT, left[:clients], alpha=-coefficient)
-        return outputs
+
+class Optimized(Matrix):
+    """A stacked parameter, which an optimizer steps."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.weight = weight
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return torch.bmm(self.weight[: len(inputs)], inputs.mT).mT  # the BLAS is faster with the weights on the left
+
+    def backward(self, gradient: Tensor) -> Tensor:
+        return torch.bmm(gradient, self.weight[: len(gradient)])
 
     def descend(self, inputs: Tensor, gradient: Tensor) -> None:
-        if self.keep != 1:
-            for term in self.terms:
-                term.left[: len(inputs)] *= self.keep
-            gradient = gradient.clone()  # autograd may have given another layer the same tensor
-        self.terms.append(Term(self.rate, gradient, inputs))
+        self.weight.grad = torch.bmm(gradient.mT, inputs)
+
+
+class InPlace(Optimized):
+    """A copy for each client, which plain SGD steps with one product. `pull` is the proximal term's factor."""
+
+    def __init__(self, start: Tensor, rate: float, pull: float) -> None:
+        super().__init__(start)
+        self.start, self.rate, self.pull = start, rate, pull
+
+    def descend(self, inputs: Tensor, gradient: Tensor) -> None:
+        if self.weight is self.start:
+            self.weight = torch.baddbmm(self.start, gradient.mT.contiguous(), inputs, alpha=-self.rate)
+            return
+        weight = self.weight[: len(inputs)]
+        if self.pull:
+            weight.lerp_(self.start[: len(inputs)], self.rate * self.pull)
+        weight.baddbmm_(gradient.mT.contiguous(), inputs, alpha=-self.rate)
 
     def change(self) -> Block:
-        return Product(self.terms)
+        return Block(torch.sub(self.start, self.weight, out=None if self.weight is self.start else self.weight))
+
+
+class Factored(Matrix):
+    """Shared weights, and for each step so far the clients' output gradients and inputs, whose product is a gradient.
+
+    All clients then share one large matrix product, in `precision`, and no client's own matrix is ever written. `path`
+    is from `Sgd.path`, and `steps` says how many each client takes.
+    """
+
+    def __init__(self, start: Tensor, path: NDArray[np.float64], steps: Indices, precision: torch.dtype) -> None:
+        self.start, self.rounded, self.path, self.steps = start, start.to(precision), path, steps
+        self.factors: list[tuple[Tensor, Tensor]] = []
+
+    @staticmethod
+    def pays(shape: torch.Size, steps: int, width: int, sgd: Sgd) -> bool:
+        """Each step corrects for all the earlier ones, while a dense copy costs the same at every step."""
+        room = 1 if sgd.is_plain else 2  # an optimizer goes through a dense copy several times
+        return steps <= 8 * room and steps * width * sum(shape) <= 0.6 * room * shape.numel()
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self._product(inputs, self.rounded.T, [(right, left) for left, right in self.factors])
+
+    def backward(self, gradient: Tensor) -> Tensor:
+        return self._product(gradient, self.rounded, self.factors)
+
+    def _product(self, rows: Tensor, shared: Tensor, factors: list[tuple[Tensor, Tensor]]) -> Tensor:
+        """Multiplies by the weights as they are now: the shared ones, and a multiple of each `first.mT @ second`."""
+        result, clients = times(rows, shared), len(rows)
+        left_of_start, *multiples = self.path[len(factors)].tolist()
+        for multiple, (first, second) in zip(multiples, factors, strict=False):
+            result.baddbmm_(torch.bmm(rows, first[:clients].mT), second[:clients], beta=left_of_start, alpha=multiple)
+            left_of_start = 1
+        return result
+
+    def descend(self, inputs: Tensor, gradient: Tensor) -> None:
+        self.factors.append((gradient, inputs))
+
+    def change(self) -> Block:
+        ends, terms = self.path[self.steps], []
+        for multiples, (left, right) in zip(ends.T[1:], self.factors, strict=True):
+            if (multiples[: len(left)] == multiples[0]).all():
+                terms.append(Term(-float(multiples[0]), left, right))
+            else:  # under momentum, a gradient counts for more at a client that went on for longer
+                terms.append(Term(-1.0, left * left.new_tensor(multiples[: len(left), None, None]), right))
+        learnt, lost = SharedProduct(terms), 1 - ends[:, 0]
+        return Decayed(learnt, self.start.new_tensor(lost), self.start) if lost.any() else learnt

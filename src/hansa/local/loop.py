@@ -21,8 +21,10 @@ from hansa.local import optimizers
 from hansa.local.assignment import Assignment, Outcome, at, buffer_change
 from hansa.local.batches import Examples, batch_loss, size_of
 from hansa.local.descent import Descent
-from hansa.local.network import Network, Replica, tensors_of
+from hansa.local.losses import Loss
+from hansa.local.network import Network, Replica, copy_of, tensors_of
 from hansa.local.optimizers import OptimizerState, Weights
+from hansa.local.tracing import is_layer
 from hansa.local.training import LocalTraining
 
 
@@ -83,15 +85,21 @@ class Sequential(ABC):
                 change.copy_(buffer_change(start[name], end))
 
 
-def loss_on(device: torch.device, training: LocalTraining) -> Callable[[Any, Any], Tensor] | None:
+def loss_on(device: torch.device, training: LocalTraining) -> Loss | None:
     """A loss that is a module may hold tensors, such as class weights."""
     return copy.deepcopy(training.loss).to(device) if isinstance(training.loss, nn.Module) else training.loss
+
+
+def afresh(loss: Loss | None) -> Loss | None:
+    """A user's own module may remember its batches, which the next client must not see."""
+    return copy_of(loss, sharing=True) if isinstance(loss, nn.Module) and not is_layer(loss) else loss
 
 
 class Loop(Sequential):
     def __init__(self, network: Network, host: Host, training: LocalTraining) -> None:
         super().__init__(network, host)
-        self.training, self.loss = training, loss_on(host.device, training)
+        self.training, self.initial_loss = training, loss_on(host.device, training)
+        self.loss = afresh(self.initial_loss)
         self.forward: Callable[..., Any] = self.replica.model
         tensors = tensors_of(self.replica.model)
         self.parameters = {name: tensors[name] for name in network.trainable}
@@ -100,6 +108,10 @@ class Loop(Sequential):
         self.channels_last = any(isinstance(module, nn.Conv2d) for module in self.replica.model.modules())
         if self.channels_last:
             self._lay_out(torch.channels_last)
+
+    def begin(self, assignment: Assignment, position: int) -> dict[str, Tensor]:
+        self.loss = afresh(self.initial_loss)
+        return super().begin(assignment, position)
 
     def _lay_out(self, layout: torch.memory_format) -> None:
         for parameter in self.replica.model.parameters():
@@ -129,7 +141,8 @@ class Loop(Sequential):
 
     def _backward(self, batch: Any) -> Callable[[], Tensor]:
         def backward() -> Tensor:
-            loss = batch_loss(self.forward, self.loss, batch)
+            with self.training.rounding(self.host.device):
+                loss = batch_loss(self.forward, self.loss, batch)
             loss.backward()
             return loss.detach()
 

@@ -1,6 +1,5 @@
 """Local training with differential privacy for each record: DP-SGD (Abadi et al., 2016)."""
 
-import threading
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,9 +19,6 @@ from hansa.local.network import Network
 from hansa.local.optimizers import Weights
 from hansa.local.training import LocalTraining
 from hansa.privacy import noise
-
-# While torch.fx traces a model it patches every module, which would break a site in another thread of this process.
-_ONE_AT_A_TIME = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -46,6 +42,8 @@ class PrivateLoop(Loop):
     """
 
     def __init__(self, network: Network, host: Host, training: LocalTraining, step: NoisyStep) -> None:
+        if training.precision != "float32":
+            raise InputError('privacy for records needs `precision="float32"`, as rounding could undo the clipping')
         super().__init__(network, host, training)
         self.step, self.channels_last = step, False
         self._lay_out(torch.contiguous_format)
@@ -63,8 +61,7 @@ class PrivateLoop(Loop):
         return Visit()
 
     def _noisy_sums(self, rows: _Rows) -> Weights:
-        with _ONE_AT_A_TIME:
-            sums = self._clipped_sums(rows, noise.poisson_sample(rows.rows or 0, self.step.sampling))
+        sums = self._clipped_sums(rows, noise.poisson_sample(rows.rows or 0, self.step.sampling))
         return {name: noise.with_gaussian(total, self.step.noise * self.step.clip) for name, total in sums.items()}
 
     def _set_gradients(self, sums: Weights) -> Tensor:

@@ -1,55 +1,68 @@
-"""Proves that a model is linear layers joined by operations that treat each row alone.
+"""Proves that a model is layers of known kinds, joined by operations that treat each row alone.
 
-Many clients' batches can then go through it as one long batch, with only the linear layers told apart.
+Many clients' batches can then go through it as one long batch, with only those layers told apart.
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
+from torch.func import functional_call
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from hansa import tree
 from hansa.local.assignment import Unfit
 from hansa.local.network import copy_of
 from hansa.local.together import drawing_nothing
+from hansa.local.tracing import is_layer, traced
 
 _ACTIVATIONS = "relu relu6 leaky_relu elu selu celu gelu silu mish softplus softsign hardtanh hardswish hardsigmoid glu"
 _MATHS = "tanh sigmoid exp log log1p abs square sqrt sin cos neg clamp add sub mul div pow softmax log_softmax sum mean"
 _SHAPES = "flatten unflatten view reshape squeeze unsqueeze contiguous cat concat stack chunk split size dim float to"
-_NAMES = f"{_ACTIVATIONS} {_MATHS} {_SHAPES} normalize logsigmoid truediv floordiv getitem".split()
+_POOLS = "max_pool1d max_pool2d avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d"
+_OTHERS = "transpose permute amax normalize logsigmoid truediv floordiv getitem"
+_NAMES = f"{_ACTIVATIONS} {_MATHS} {_SHAPES} {_POOLS} {_OTHERS}".split()
 _FUNCTIONS = {getattr(home, name) for home in (torch, F, operator) for name in _NAMES if hasattr(home, name)}
 _MODULES = (
     *(nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.SELU, nn.CELU, nn.GELU, nn.SiLU, nn.Mish, nn.Softplus, nn.Softsign),
     *(nn.Hardtanh, nn.Hardswish, nn.Hardsigmoid, nn.GLU, nn.Tanh, nn.Sigmoid, nn.LogSigmoid, nn.Softmax, nn.LogSoftmax),
-    *(nn.Identity, nn.Flatten, nn.Unflatten, nn.Dropout, nn.Linear),
-    *(nn.LayerNorm, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.MaxPool2d, nn.AvgPool2d),  # if they are frozen
+    *(nn.MaxPool1d, nn.MaxPool2d, nn.AvgPool1d, nn.AvgPool2d, nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d),
+    *(nn.Identity, nn.Flatten, nn.Unflatten, nn.Dropout),
+    *(nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.Embedding, nn.Conv1d, nn.Conv2d),  # if they are frozen
 )
+_RELUS = (nn.ReLU, F.relu, torch.relu, "relu")
+_MAX_POOLS = (nn.MaxPool1d, nn.MaxPool2d, F.max_pool1d, F.max_pool2d)
 _ATTRIBUTES = (("shape",), ("dtype",), ("device",))
 _TRIAL_ROWS = 7
 
 
 class RowwiseGraph:
-    """A traced model, run with stand-ins for its trainable linear layers and its dropout."""
+    """A traced model, run with stand-ins for its dropout and for its `layers`: those that learn, which are of `kinds`.
 
-    def __init__(self, model: nn.Module, example: Sequence[Tensor]) -> None:
-        model = nn.Sequential(model) if isinstance(model, nn.Linear) else model
-        self.module = _traced(copy_of(model, sharing=True).train())
-        calls = [node for node in self.module.graph.nodes if node.op == "call_module"]
+    `row_shapes` has the shape of what each of them gets for one row, and `row_bytes` is all that a row gives rise to.
+    """
+
+    def __init__(self, model: nn.Module, example: Sequence[Tensor], kinds: Collection[type] = (nn.Linear,)) -> None:
+        model = nn.Sequential(model) if is_layer(model) else model
+        self.module = _traced(copy_of(model, sharing=True).train(), len(example))
         for node in self.module.graph.nodes:
-            _check(node, self.module)
-        self.layers = [node.target for node in calls if _is_trained(self.module.get_submodule(node.target))]
+            _check(node, self.module, kinds)
+        calls = [node.target for node in self.module.graph.nodes if node.op == "call_module"]
+        self.layers = [name for name in calls if _learns(self.module.get_submodule(name))]
         self.drops = any(_dropout_share(node, self.module) for node in self.module.graph.nodes)
         _require_one_use_each(model, [self.module.get_submodule(name) for name in self.layers])
         self._forward = self._rewritten()
-        self.flat_layers = self._try_out(copy_of(model, sharing=True), example)
+        trial = self._try_out(copy_of(model, sharing=True), example)
+        self.row_shapes, self.row_bytes = trial.row_shapes, trial.row_bytes
+        self.flat_layers = {name for name in self.layers if len(self.row_shapes[name]) == 1}
 
     def __call__(
-        self, linear: Callable[[str, Tensor], Tensor], drop: Callable[[Tensor, float], Tensor], *inputs: Tensor
+        self, layer: Callable[[str, Tensor], Tensor], drop: Callable[[Tensor, float], Tensor], *inputs: Tensor
     ) -> Any:
-        return self._forward(linear, drop, *inputs)
+        return self._forward(layer, drop, *inputs)
 
     def move_to(self, device: torch.device) -> None:
         self.module.to(device)
@@ -58,19 +71,19 @@ class RowwiseGraph:
     def _rewritten(self) -> fx.GraphModule:
         graph = fx.Graph()
         copies: dict[Any, fx.Node] = {}
-        linear, drop = graph.placeholder("stacked_linear"), graph.placeholder("stacked_dropout")
+        layer, drop = graph.placeholder("stacked_layer"), graph.placeholder("stacked_dropout")
         for node in self.module.graph.nodes:
             source = next(iter(node.all_input_nodes), None)
             if node.op == "call_module" and node.target in self.layers:
-                copies[node] = graph.call_function(operator.call, (linear, node.target, copies[source]))
+                copies[node] = graph.call_function(operator.call, (layer, node.target, copies[source]))
             elif share := _dropout_share(node, self.module):
                 copies[node] = graph.call_function(operator.call, (drop, copies[source], share))
             else:
                 copies[node] = graph.node_copy(node, copies.__getitem__)
         return fx.GraphModule(self.module, graph)
 
-    def _try_out(self, model: nn.Module, example: Sequence[Tensor]) -> set[str]:
-        """Catches a listed operation that is used along the batch. Returns the layers that get one vector a row."""
+    def _try_out(self, model: nn.Module, example: Sequence[Tensor]) -> "_Trial":
+        """Catches a listed operation that is used along the batch."""
         inputs = [_made_up(part) for part in example]
         trial = _Trial(self.module)
         torch.default_generator.manual_seed(0)
@@ -81,18 +94,23 @@ class RowwiseGraph:
         apart = [self._seen_by_layers(half) for half in zip(*(part.split(4) for part in inputs), strict=True)]
         if not all(map(_close, self._seen_by_layers(inputs), map(torch.cat, zip(*apart, strict=True)))):
             raise Unfit("a row's output depends on the other rows of its batch")
-        return trial.flat_layers
+        return trial
 
     def _seen_by_layers(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Gives each layer's input, and the output. The weights are random, as real ones might hide a path."""
         seen, draw = [], torch.Generator().manual_seed(0)
 
-        def linear(name: str, rows: Tensor) -> Tensor:
+        def at_random(name: str, rows: Tensor) -> Tensor:
             seen.append(rows)
-            shape = self.module.get_parameter(f"{name}.weight").shape
-            return rows @ (torch.randn(shape, generator=draw).to(rows) / shape[1] ** 0.5).T
+            if isinstance(layer := self.module.get_submodule(name), _BatchNorm):
+                return rows  # it does mix rows, and its stand-in knows whose they are
+            weights = {
+                own: torch.randn(weight.shape, generator=draw).to(weight) / weight[0].numel() ** 0.5
+                for own, weight in layer.named_parameters()
+            }
+            return functional_call(layer, weights, rows)
 
-        output = self._forward(linear, lambda rows, _: rows, *inputs)
+        output = self._forward(at_random, lambda rows, _: rows, *inputs)
         return [*seen, output]
 
 
@@ -100,67 +118,88 @@ class _Trial(fx.Interpreter):
     """Checks that the rows stay on the first axis throughout."""
 
     def __init__(self, module: fx.GraphModule) -> None:
-        super().__init__(module)
-        self.flat_layers: set[str] = set()
+        super().__init__(module, garbage_collect_values=False)
+        self.row_shapes: dict[str, torch.Size] = {}
+        self._bytes: dict[int, int] = {}  # by address, as views take no room
         self._from_rows: set[fx.Node] = set()
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(self._bytes.values()) // _TRIAL_ROWS
 
     def run_node(self, node: fx.Node) -> Any:
         result = super().run_node(node)
         if node.op == "placeholder" or self._from_rows.intersection(node.all_input_nodes):
             self._from_rows.add(node)
-            if any(isinstance(leaf, Tensor) and leaf.shape[:1] != (_TRIAL_ROWS,) for leaf in tree.flatten(result)):
+            tensors = [leaf for leaf in tree.flatten(result) if isinstance(leaf, Tensor)]
+            if any(tensor.shape[:1] != (_TRIAL_ROWS,) for tensor in tensors):
                 raise Unfit(f"`{node.name}` moves the rows off the first axis")
+            self._bytes = {tensor.data_ptr(): tensor.nbytes for tensor in tensors} | self._bytes
         elif node.op == "call_module":
             raise Unfit(f"`{node.target}` is applied to a constant")
-        if node.op == "call_module" and result.dim() == 2:
-            self.flat_layers.add(str(node.target))
+        if node.op == "call_module":
+            self.row_shapes[str(node.target)] = self.env[node.all_input_nodes[0]].shape[1:]
         return result
 
 
-def _traced(model: nn.Module) -> fx.GraphModule:
+def _traced(model: nn.Module, inputs: int) -> fx.GraphModule:
     if any(
         m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks for m in model.modules()
     ):
         raise Unfit("the model has hooks")
     with drawing_nothing("the model"):
-        try:
-            traced = fx.symbolic_trace(model)
-        except Exception as error:
-            raise Unfit(f"torch.fx cannot trace the model ({type(error).__name__})") from error
-    # The gradient of a layer's output is needed as it was before any activation.
-    for module in traced.modules():
-        if getattr(module, "inplace", False):
-            module.inplace = False  # type: ignore[assignment]
-    for node in traced.graph.nodes:
+        module = traced(model, inputs)
+    # Stand-ins keep their inputs, and give outputs in any memory layout.
+    for layer in module.modules():
+        if getattr(layer, "inplace", False):
+            layer.inplace = False  # type: ignore[assignment]
+    for node in list(module.graph.nodes):
         if "inplace" in node.kwargs:
             node.update_kwarg("inplace", False)
-    return traced
+        if node.op == "call_method" and node.target == "view":
+            node.target = "reshape"
+        if _operation(node, module) in _MAX_POOLS and node.args:
+            _pool_before_relu(node, module)
+    module.recompile()
+    return module
 
 
-def _check(node: fx.Node, module: fx.GraphModule) -> None:
+def _pool_before_relu(pool: fx.Node, module: fx.GraphModule) -> None:
+    """The two commute, and this way the ReLU has a fraction of the values to go through."""
+    relu = pool.all_input_nodes[0]
+    if _operation(relu, module) in _RELUS and len(relu.users) == 1 and relu.args:
+        pool.replace_all_uses_with(relu)
+        pool.update_arg(0, relu.args[0])
+        relu.update_arg(0, pool)
+        pool.append(relu)
+
+
+def _operation(node: fx.Node, module: fx.GraphModule) -> Any:
+    return type(module.get_submodule(str(node.target))) if node.op == "call_module" else node.target
+
+
+def _check(node: fx.Node, module: fx.GraphModule, kinds: Collection[type]) -> None:
+    operation = _operation(node, module)
     if node.op == "call_module":
-        layer = module.get_submodule(str(node.target))
-        known = type(layer) in _MODULES and (type(layer) is nn.Linear or not _is_trained(layer))
-        what = type(layer).__name__
+        known = operation in (kinds if _learns(module.get_submodule(str(node.target))) else _MODULES)
     elif node.op == "call_function":
-        known = node.target in _FUNCTIONS or node.target is F.dropout or node.args[1:] in _ATTRIBUTES
-        what = getattr(node.target, "__name__", str(node.target))
-        known &= node.target is not operator.getitem or len(node.all_input_nodes) == 1  # no index that is computed
+        known = operation in _FUNCTIONS or operation is F.dropout or node.args[1:] in _ATTRIBUTES
+        known &= operation is not operator.getitem or len(node.all_input_nodes) == 1  # no index that is computed
     else:
-        known, what = node.op != "call_method" or node.target in _NAMES, str(node.target)
+        known = node.op != "call_method" or operation in _NAMES
     if not known:
-        raise Unfit(f"the model uses `{what}`")
+        raise Unfit(f"the model uses `{getattr(operation, '__name__', operation)}`")
 
 
-def _is_trained(layer: nn.Module) -> bool:
-    return any(parameter.requires_grad for parameter in layer.parameters())
+def _learns(layer: nn.Module) -> bool:
+    return isinstance(layer, _BatchNorm) or any(parameter.requires_grad for parameter in layer.parameters())
 
 
 def _require_one_use_each(model: nn.Module, layers: Sequence[nn.Module]) -> None:
     used = [parameter for layer in layers for parameter in layer.parameters()]
     trainable = sum(parameter.requires_grad for parameter in model.parameters())
     if len(set(used)) != len(used) or len(used) != trainable or not all(parameter.requires_grad for parameter in used):
-        raise Unfit("a parameter is tied, partly frozen, or not used by exactly one call of a linear layer")
+        raise Unfit("a parameter is tied, partly frozen, or not used by exactly one call of its layer")
 
 
 def _dropout_share(node: fx.Node, module: fx.GraphModule) -> float:

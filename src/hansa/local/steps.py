@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, cast
 
 import torch
@@ -19,8 +18,6 @@ from hansa.local.optimizers import Weights
 from hansa.local.ranked import engine_on
 from hansa.local.training import LocalTraining
 from hansa.parallel.leading import leader
-
-_ROWS_IN_FACTORS = 128
 
 
 class ModelStep(Step):
@@ -51,15 +48,8 @@ class Train(ModelStep):
         return 3 * self.network.size * self.training.rows_visited(examples) if self.training and not leader() else 0
 
     def scratch(self, examples: int) -> int:
-        """Weights, gradients and moments, unless a few steps of plain SGD can be kept in factors."""
-        if not self.training:
-            return 0
-        is_brief = self.training.rows_visited(examples) <= _ROWS_IN_FACTORS and "correction" not in self.options
-        return 0 if is_brief and self._is_plain_sgd else 3 * 4 * self.network.size
-
-    @cached_property
-    def _is_plain_sgd(self) -> bool:
-        return bool(self.training and optimizers.sgd_rate(self.training.optimizer, self.network.weights))
+        """Engines size their own groups, but a correction comes with several more tensors as large as the model."""
+        return 3 * 4 * self.network.size if "correction" in self.options else 0
 
     @property
     def returns(self) -> StructType:

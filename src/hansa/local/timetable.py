@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hansa.local.assignment import Unfit
 from hansa.local.batches import Indices, epoch_orders
 from hansa.local.training import LocalTraining
 
@@ -37,7 +38,7 @@ class Lesson:
 
 
 class Timetable:
-    """Clients come largest first, so those still training at any step are a prefix of them."""
+    """Clients have rows and come largest first, so those still training at any step are a prefix of them."""
 
     def __init__(
         self,
@@ -46,18 +47,24 @@ class Timetable:
         rows: Indices,
         keys: Indices,
         device: torch.device,
+        skips_lone_rows: bool = False,
     ) -> None:
+        self.has_skipped = False
         self.width = int(min(training.batch_size or rows[0], rows[0]))
         self.steps, self.seen = np.zeros_like(rows), np.zeros_like(rows)
         tables, sizes, stop = [], [], 0
-        for count, group in groupby(rows[rows > 0].tolist()):
+        for count, group in groupby(rows.tolist()):
             members = slice(stop, stop := stop + len(list(group)))
             table, batch_sizes = self._batches(training, count, keys[members])
+            if skips_lone_rows and 1 in batch_sizes:
+                table, batch_sizes, self.has_skipped = table[:, batch_sizes > 1], batch_sizes[batch_sizes > 1], True
             self.steps[members], self.seen[members] = len(batch_sizes), batch_sizes.sum()
             tables.append(table.reshape(-1, self.width))
             sizes.append(np.tile(batch_sizes, len(table)))
+        if (np.diff(self.steps) > 0).any():
+            raise Unfit("with batches of one row left out, a smaller client takes more steps than a larger one")
         self._table, self._sizes = np.concatenate(tables), np.concatenate(sizes)
-        self._gathers = [self._gather(parts, rows[:stop], device) for parts in zip(*data[:stop], strict=True)]
+        self._gathers = [self._gather(parts, rows, device) for parts in zip(*data, strict=True)]
 
     def _batches(self, training: LocalTraining, rows: int, keys: Indices) -> tuple[Indices, Indices]:
         """Gives row numbers [clients, steps, width] and sizes [steps]. A short batch repeats its last row."""
@@ -95,7 +102,7 @@ def _from_pool(parts: Sequence[Tensor], rows: Indices, device: torch.device) -> 
 
 def _from_each(parts: Sequence[Tensor]) -> Gather:
     """A call to NumPy costs a third of one to PyTorch."""
-    sources = [np.ascontiguousarray(part.numpy(force=True)) for part in parts]
+    sources = [np.ascontiguousarray(part.numpy(force=part.requires_grad)) for part in parts]
 
     def gather(table: Indices) -> Tensor:
         batch = torch.empty(*table.shape, *parts[0].shape[1:], dtype=parts[0].dtype)

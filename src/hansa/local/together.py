@@ -1,5 +1,6 @@
 """What the engines that train many clients at once have in common."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,9 +17,14 @@ from hansa.local import optimizers
 from hansa.local.assignment import Assignment, Outcome, Unfit
 from hansa.local.batches import Indices
 from hansa.local.descent import ELEMENTWISE
-from hansa.local.loop import Loop
+from hansa.local.loop import Loop, afresh
 from hansa.local.network import hooks_of
+from hansa.local.sgd import Sgd
 from hansa.local.timetable import Lesson, Timetable
+
+COPIES_IN_OPTIMIZER = 4  # weights, gradients and two moments
+# Larger groups need fewer calls, but what a step goes through should not be much more than a processor's last cache.
+_GROUP_BYTES, _ON_ACCELERATOR = 48 * 2**20, 2**30
 
 
 class SideBySide:
@@ -27,12 +33,11 @@ class SideBySide:
     def __init__(self, data: Sequence[Any]) -> None:
         self.tensors: list[Any] = [as_tensors(item) for item in data]
         try:
-            described = [[(part.dtype, part.shape) for part in parts] for parts in self.tensors]
+            kinds = [tuple([(part.dtype, part.shape) for part in parts]) for parts in self.tensors]
         except (TypeError, AttributeError):
             raise Unfit("the data is not a tuple of tensors or a TensorDataset") from None
-        self.rows: Indices = np.array([parts[0][1][0] for parts in described])
-        distinct = {tuple(parts) for parts in described if parts[0][1][0]}
-        layouts = {tuple((dtype, shape[1:]) for dtype, shape in parts) for parts in distinct}
+        self.rows: Indices = np.array([kind[0][1][0] for kind in kinds])
+        layouts = {tuple((dtype, shape[1:]) for dtype, shape in kind) for kind in set(kinds) if kind[0][1][0]}
         if len(layouts) != 1:
             raise Unfit("the clients' rows differ in shape or dtype" if layouts else "no client has examples")
         self.layout = layouts.pop()
@@ -54,10 +59,13 @@ class Models(Protocol):
 class Together(ABC):
     """Takes its settings from the loop that it must agree with."""
 
+    skips_lone_rows = False
+
     def __init__(self, loop: Loop) -> None:
-        self.network, self.training, self.loss = loop.network, loop.training, loop.loss
+        self.network, self.training, self.loss = loop.network, loop.training, afresh(loop.initial_loss)
         self.device, self.sgd_rate = loop.host.device, loop.sgd_rate
-        if self.sgd_rate is None:
+        self.sgd = Sgd.by_parameter(self.training.optimizer, loop.parameters)
+        if not self.sgd:
             optimizer = optimizers.trial(self.training.optimizer, loop.parameters)
             if type(optimizer) not in ELEMENTWISE or optimizers.has_hooks(optimizer):
                 raise Unfit(f"this {type(optimizer).__name__} is not known to treat each weight alone")
@@ -77,18 +85,41 @@ class Together(ABC):
 
     def __call__(self, assignment: Assignment, data: SideBySide) -> Outcome:
         order = np.argsort(-data.rows, kind="stable")
-        if (order == np.arange(len(order))).all():
+        learns = data.rows[order] >= (2 if self.skips_lone_rows else 1)
+        groups = list(self._groups(order[learns], data.rows))
+        if len(groups) == 1 and np.array_equal(groups[0], np.arange(len(order))):
             return self._train(assignment, data.tensors, data.rows)
-        tensors = [data.tensors[position] for position in order]
-        return self._train(assignment.take(order.tolist()), tensors, data.rows[order]).take(order.argsort().tolist())
+        outcomes = [
+            self._train(assignment.take(group.tolist()), [data.tensors[at] for at in group], data.rows[group])
+            for group in groups
+        ]
+        if not learns.all():
+            groups.append(order[~learns])
+            outcomes.append(Outcome.idle(assignment.take(groups[-1].tolist())))
+        return Outcome.joined(outcomes, [torch.from_numpy(group).to(self.device) for group in groups])
+
+    def client_bytes(self, rows: int) -> int:
+        """Estimates what each step goes through for a client of a size."""
+        return COPIES_IN_OPTIMIZER * sum(weight.nbytes for weight in self.network.parameters.values())
+
+    def fitting(self, rows: int) -> int:
+        """Says how many clients of a size may train as one group."""
+        return (_GROUP_BYTES if self.device.type == "cpu" else _ON_ACCELERATOR) // self.client_bytes(rows)
+
+    def _groups(self, order: Indices, rows: Indices) -> Iterator[Indices]:
+        """Even groups, as a short last one would need as many calls as a full one."""
+        while len(order):
+            count = math.ceil(len(order) / max(self.fitting(int(rows[order[0]])), 1))
+            group, order = np.split(order, [math.ceil(len(order) / count)])
+            yield group
 
     def _train(self, assignment: Assignment, data: Sequence[Sequence[Tensor]], rows: Indices) -> Outcome:
-        timetable = Timetable(self.training, data, rows, assignment.keys, self.device)
+        timetable = Timetable(self.training, data, rows, assignment.keys, self.device, self.skips_lone_rows)
         models = self.models(assignment, timetable)
         loss = torch.zeros(len(data), device=self.device)
         for lesson in timetable:
             loss[: len(lesson.sizes)].addcmul_(models.learn(lesson), torch.from_numpy(lesson.sizes).to(loss))
-        counts = np.stack([rows, timetable.steps, np.maximum(timetable.seen, 1)]).astype(np.float32)
+        counts = np.stack([rows, timetable.steps, timetable.seen]).astype(np.float32)
         examples, steps, seen = torch.from_numpy(counts).to(self.device)
         return Outcome(models.changes(), examples, steps, loss / seen)
 

@@ -86,6 +86,10 @@ class Trainee:
         )
 
     def _backward(self, batch: Any) -> Tensor:
+        with self._training.rounding(self.spread.device):  # a pipeline takes turns at the two passes
+            return self._both_passes(batch)
+
+    def _both_passes(self, batch: Any) -> Tensor:
         call, labels = _call_for(batch, sees_labels=self._loss is None)
 
         def loss(output: Any, piece: Piece) -> Tensor:

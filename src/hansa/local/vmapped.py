@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 from torch.func import functional_call
 
 from hansa.core.blocks import Block
@@ -25,6 +27,9 @@ class Vmapped(Together):
         self.model = copy_of(self.network.template, sharing=True).to(self.device).train()
         if any(getattr(layer, "padding_idx", None) is not None for layer in self.model.modules()):
             raise Unfit("it would train an embedding's padding")
+        for layer in self.model.modules():
+            if type(layer) is nn.Embedding:
+                layer.register_forward_pre_hook(_require_known_tokens)
         self.losses = torch.vmap(self._loss, randomness="error")
         with drawing_nothing("the model or the loss"):
             self._try_out(example)
@@ -44,6 +49,12 @@ class Vmapped(Together):
 
     def models(self, assignment: Assignment, timetable: Timetable) -> Models:
         return _Copies(self, assignment)
+
+
+def _require_known_tokens(layer: Any, arguments: Sequence[Tensor]) -> None:
+    """vmap joins the clients' tables, so a token past the end would be read from the next. A shared table raises."""
+    for tokens in arguments:
+        F.embedding(tokens, torch.empty(layer.num_embeddings, 1, device=tokens.device))
 
 
 class _Copies:
@@ -66,7 +77,8 @@ class _Copies:
             clients = slice(len(losses)) if isinstance(clients, slice) else clients
             buffers = at(self.buffers, clients)
             batch = [part[clients, :size] for part in lesson.tensors]
-            group = self.engine.losses(at(dict(self.descent.parameters), clients), buffers, batch)
+            with self.engine.training.rounding(self.engine.device):
+                group = self.engine.losses(at(dict(self.descent.parameters), clients), buffers, batch)
             group.sum().backward()
             losses[clients] = group.detach().float()
             if isinstance(clients, list):  # a list of indices made copies

@@ -11,14 +11,14 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import DataLoader, TensorDataset
 
-from hansa.core.cohort import CHUNK_BYTES, MOST_IN_CHUNK, PerClient
+from hansa.core.cohort import CHUNK_BYTES, PerClient
 from hansa.core.exchange import Exchange, Group, Reply
 from hansa.core.steps import Host
 from hansa.data.clients import count_bytes, count_examples
 from hansa.errors import InputError
 
 _DATA_BYTES = 256 * 2**20  # an engine may copy a chunk's data
-_ON_ACCELERATOR = 2**30, 1024  # bytes and clients in a chunk
+_ON_CPU, _ON_ACCELERATOR = (CHUNK_BYTES, 512), (2**30, 1024)  # bytes and clients in a chunk
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Population:
         self.is_in_memory = type(clients) in (list, tuple, dict)
         # A copy of the container, as workers would not see it change.
         self.clients, self.chunk = copy.copy(clients) if self.is_in_memory else clients, chunk
-        self._sizes: dict[int, tuple[int, int]] = {}
+        self._sizes = np.full((len(clients) if self.is_in_memory else 1, 2), -1, np.int64)
 
     def __len__(self) -> int:
         return len(self.clients)
@@ -48,19 +48,17 @@ class Population:
     def __getitem__(self, client: int) -> Any:
         return self.clients[client if self.keys is None else self.keys[client]]
 
-    def size(self, client: int) -> tuple[int, int]:
-        """Gives a client's examples and bytes. Clients made on demand are all taken to be like the first."""
-        client = client if self.is_in_memory else 0
-        if client not in self._sizes:
+    def sizes(self, clients: Sequence[int]) -> NDArray[np.int64]:
+        """Gives each client's examples and bytes. Clients made on demand are all taken to be like the first."""
+        measured = np.asarray(clients, np.int64) if self.is_in_memory else np.zeros(len(clients), np.int64)
+        for client in np.unique(measured[self._sizes[measured, 0] < 0]).tolist():
             with Host(names=self.names).acting_for(client):
                 data = self[client]
             self._sizes[client] = count_examples(data) or 0, count_bytes(data)
-        return self._sizes[client]
+        return self._sizes[measured]
 
     def examples(self, clients: Sequence[int]) -> NDArray[np.int64]:
-        if self.is_in_memory:
-            return np.array([self.size(client)[0] for client in clients])
-        return np.full(len(clients), self.size(0)[0])
+        return self.sizes(clients)[:, 0]
 
     def serve(self, exchange: Exchange, host: Host, request: Request) -> Reply:
         groups = (self._group(host, chunk, request.held) for chunk in self._chunks(exchange, host, request.clients))
@@ -74,8 +72,8 @@ class Population:
         return (clients[start : start + size] for start in range(0, len(clients), size))
 
     def _chunk_size(self, exchange: Exchange, host: Host, clients: Sequence[int]) -> int:
-        room, most = (CHUNK_BYTES, MOST_IN_CHUNK) if host.device.type == "cpu" else _ON_ACCELERATOR
-        examples, data_bytes = map(max, zip(*map(self.size, clients if self.is_in_memory else [0]), strict=True))
+        room, most = _ON_CPU if host.device.type == "cpu" else _ON_ACCELERATOR
+        examples, data_bytes = self.sizes(clients).max(0).tolist()
         each = exchange.footprint + sum(step.scratch(examples) for step in exchange.steps)
         fitting = min(most, room // max(each, 1), max(_DATA_BYTES, room) // max(data_bytes, 1))
         # Even chunks, as a short last one would need as many calls as a full one.

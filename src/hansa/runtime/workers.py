@@ -2,6 +2,7 @@
 
 import ctypes
 import multiprocessing
+import os
 import pickle
 import platform
 import signal
@@ -98,6 +99,10 @@ def _work(pipe: Pipe, task: Any, inherited: Connection | None) -> None:
         inherited.close()  # or the pipe would stay open when the parent is killed
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     settle_in()
+    if sys.platform == "linux":
+        # Or a worker that wakes would take the parent's core, before the parent has sent the others their requests.
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     serve = pickle.loads(task) if isinstance(task, bytes) else task
     with suppress(EOFError, ConnectionError):
         while True:

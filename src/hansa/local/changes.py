@@ -1,0 +1,106 @@
+"""Forms of block in which engines give the clients' changes, so that no client's whole tensor need be written."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from hansa.core.blocks import Block
+
+
+class Parts(Block):
+    """Blocks of some of the clients each. `places` says where in the chunk each block's clients are."""
+
+    def __init__(self, blocks: Sequence[Block], places: Sequence[Tensor]) -> None:
+        self.parts = list(zip(blocks, places, strict=True))
+        self.size = sum(map(len, places))
+
+    def _placed(self, measure: Callable[[Block], Tensor]) -> Tensor:
+        found = [(measure(block), places) for block, places in self.parts]
+        whole = found[0][0].new_empty(self.size, *found[0][0].shape[1:])
+        for values, places in found:
+            whole.index_copy_(0, places, values)
+        return whole
+
+    @cached_property
+    def dense(self) -> Tensor:  # type: ignore[override]
+        return self._placed(lambda block: block.dense)
+
+    def take(self, positions: list[int]) -> Block:
+        moved = self.parts[0][1].new_full((self.size,), -1)
+        moved[positions] = torch.arange(len(positions), device=moved.device)
+        blocks, places = [], []
+        for block, old in self.parts:
+            if staying := (moved[old] >= 0).nonzero().flatten().tolist():
+                blocks.append(block if len(staying) == len(old) else block.take(staying))
+                places.append(moved[old[staying]])
+        return Parts(blocks, places)
+
+    def checksum(self) -> Tensor:
+        return self._placed(lambda block: block.checksum())
+
+    def norms(self, order: float) -> Tensor:
+        return self._placed(lambda block: block.norms(order))
+
+    def add_to(self, total: Tensor, factors: Tensor | None) -> None:
+        for block, places in self.parts:
+            block.add_to(total, None if factors is None else factors[places])
+
+
+class Decayed(Block):
+    """A block, plus each client's share of one matrix: what weight decay took from the weights that all began with."""
+
+    def __init__(self, block: Block, shares: Tensor, start: Tensor) -> None:
+        self.block, self.shares, self.start = block, shares, start
+
+    @cached_property
+    def dense(self) -> Tensor:  # type: ignore[override]
+        return torch.addcmul(self.block.dense, self.shares[:, None, None], self.start)
+
+    def take(self, positions: list[int]) -> Block:
+        return Decayed(self.block.take(positions), self.shares[positions], self.start)
+
+    def checksum(self) -> Tensor:
+        return self.block.checksum() + self.shares * self.start.sum()
+
+    def add_to(self, total: Tensor, factors: Tensor | None) -> None:
+        self.block.add_to(total, factors)
+        total.addcmul_(self.start, (self.shares if factors is None else self.shares * factors).sum())
+
+
+class FewRows(Block):
+    """Tables [clients, rows, width] that are zero but for the given `values`, each a different row of some client's."""
+
+    def __init__(self, clients: Tensor, rows: Tensor, values: Tensor, shape: tuple[int, ...]) -> None:
+        self.clients, self.rows, self.values, self.shape = clients, rows, values, shape
+
+    @cached_property
+    def dense(self) -> Tensor:  # type: ignore[override]
+        return self.values.new_zeros(self.shape).index_put_((self.clients, self.rows), self.values)
+
+    def take(self, positions: list[int]) -> Block:
+        moved = self.clients.new_full(self.shape[:1], -1)
+        moved[positions] = torch.arange(len(positions), device=moved.device)
+        kept = moved[self.clients] >= 0
+        return FewRows(moved[self.clients[kept]], self.rows[kept], self.values[kept], (len(positions), *self.shape[1:]))
+
+    def _by_client(self, by_row: Tensor, reduction: str) -> Tensor:
+        return by_row.new_zeros(self.shape[0]).scatter_reduce_(0, self.clients, by_row, reduction)
+
+    def checksum(self) -> Tensor:
+        return self._by_client(self.values.sum(1), "sum")
+
+    def norms(self, order: float) -> Tensor:
+        by_row = Block(self.values).norms(order)
+        return (
+            self._by_client(by_row, "amax")
+            if order == torch.inf
+            else self._by_client(by_row**order, "sum") ** (1 / order)
+        )
+
+    def add_to(self, total: Tensor, factors: Tensor | None) -> None:
+        values = self.values if factors is None else self.values * factors[self.clients, None].to(total.dtype)
+        total.index_add_(0, self.rows, values)

@@ -1,0 +1,37 @@
+"""The large matrix products that all the clients of a chunk share.
+
+On AMD's processors PyTorch's BLAS leaves AVX-512 unused, and oneDNN multiplies about twice as fast. Elsewhere it is no
+faster, and `@` is used.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from hansa.core.blocks import Product
+
+_FEATURES: Mapping[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
+PREFERS_ONEDNN = bool(_FEATURES.get("avx512_f") and _FEATURES.get("sse4a"))  # only AMD has SSE4a
+
+
+def _suits_onednn(matrix: Tensor) -> bool:
+    is_usable = PREFERS_ONEDNN and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return bool(is_usable) and matrix.is_cpu and matrix.dtype == torch.float32
+
+
+def times(rows: Tensor, matrix: Tensor) -> Tensor:
+    """Gives `rows @ matrix` as a new tensor, worked out in the matrix's precision."""
+    if _suits_onednn(matrix):
+        return torch.ops.mkldnn._linear_pointwise(rows, matrix.T, None, "none", [], "")
+    return rows @ matrix if rows.dtype == matrix.dtype else (rows.to(matrix.dtype) @ matrix).to(rows.dtype)
+
+
+class SharedProduct(Product):
+    def add_to(self, total: Tensor, factors: Tensor | None) -> None:
+        if self._written_out or not _suits_onednn(total):
+            return super().add_to(total, factors)
+        for coefficient, left, right in self.terms:
+            weighted = left if factors is None else left * factors[: len(left), None, None].to(total.dtype)
+            total.add_(times(weighted.flatten(0, 1).T, right.flatten(0, 1)), alpha=coefficient)
+        return None
