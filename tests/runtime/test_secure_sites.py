@@ -124,6 +124,21 @@ def test_without_a_quorum_a_site_that_restarts_at_any_question_is_still_counted(
     assert_same_model(run_on(federation, job, 2).model, job.run(hansa.Simulator(data), 2).model)
 
 
+@pytest.mark.parametrize(("quorum", "counted"), [(3, 3), (4, 0)])
+def test_a_site_that_spoils_a_secure_sum_is_named_with_its_fault(federation, monkeypatch, caplog, quorum, counted):
+    job, answer = make_job(secure=hansa.Secure(quorum=quorum)), Contributing.answer
+
+    def cut_short(self, roll, question):
+        given = answer(self, roll, question)
+        return Masked(given.vector[:-1]) if self._identity.name == "west" and isinstance(given, Masked) else given
+
+    monkeypatch.setattr(Contributing, "answer", cut_short)
+    join(federation, job, make_data())
+    [record] = run_on(federation, job, 1, quorum=3, patience=30).history
+    assert record.clients == counted
+    assert "site west gave a faulty answer to Mask: a masked vector takes" in caplog.text
+
+
 def test_a_replayed_round_is_opened_over_the_same_sites_or_not_at_all(federation):
     job, data = make_job(secure=THREE), make_data()
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from hansa.core.exchange import Exchange, Reply
 from hansa.errors import InputError
-from hansa.protocols.secure_sum import Answer, Question, SumFailedError, Terms, collect_sum
+from hansa.protocols.secure_sum import Answer, Question, SumFailedError, Terms, Total, collect_sum
 from hansa.protocols.secure_sum.messages import Advertise, Mask, Masked
 from hansa.runtime.collecting import Collection
 from hansa.runtime.masked.roll import (
@@ -55,7 +55,7 @@ class Opening:
             if plan is fresh:
                 raise
             raise SumFailedError(f"a site recalls terms that are not valid: {error}", {}, None) from None
-        total = collect_sum(self.identity, terms, partial(self._ask, plan.roll, terms), invited)
+        total = self._sum(plan.roll, terms, invited)
         settle(reply, self.exchange, rings, total.values, len(total.survivors))
         for site, client in ready.items():
             if site in total.survivors:
@@ -66,6 +66,15 @@ class Opening:
         if "clipped" in reply.notes:
             _log.warning("%s", reply.notes["clipped"])
         return reply
+
+    def _sum(self, roll: Roll, terms: Terms, invited: list[str]) -> Total:
+        try:
+            total = collect_sum(self.identity, terms, partial(self._ask, roll, terms), invited)
+        except SumFailedError as error:
+            _tell_of(error.absent)
+            raise
+        _tell_of(total.absent)
+        return total
 
     def _ask(self, roll: Roll, terms: Terms, questions: Mapping[str, Question]) -> Iterator[tuple[str, Answer]]:
         turns = {
@@ -79,6 +88,11 @@ class Opening:
                 yield site, _answer_in(upload, questions[site])
             except (MessageError, InputError) as error:
                 _log.warning("site %s is out of this secure sum: %s", site, error)
+
+
+def _tell_of(absent: Mapping[str, str]) -> None:
+    for site, why in absent.items():
+        _log.warning("in a secure sum, site %s %s", site, why)
 
 
 def _most_binding(precedents: list[Precedent]) -> Precedent | None:
