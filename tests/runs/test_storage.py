@@ -196,3 +196,9 @@ def test_a_model_is_stored_with_copies_only_of_its_tied_tensors(path, monkeypatc
     storage.save_tensors(path, tensors)
     torch.testing.assert_close(safetensors.torch.load_file(path), tensors, rtol=0, atol=0)
     assert [name for name in tensors if saved[name] is tensors[name]] == ["weight", "own"]
+
+
+def test_a_tree_is_written_as_the_library_would_write_it(path):
+    save_tree(path, {"odd": torch.ones(3, dtype=torch.uint8), "turned": torch.randn(2, 3).T, "none": torch.ones(0)})
+    with safetensors.safe_open(path, framework="pt") as file:
+        assert path.read_bytes() == safetensors.torch.save(safetensors.torch.load_file(path), file.metadata())

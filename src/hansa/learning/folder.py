@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -107,9 +107,9 @@ class RunFolder:
             self.checkpoints.save(progress, progress.round)
 
     def finish(self, run: Run) -> None:
+        other = "last" if run.keep == "best" else "best"
+        self.write_model(f"{other}.safetensors", replace(run, keep=other).model)  # `run` itself would hold on to it
         self.write_model("model.safetensors", run.model)
-        other, model = ("last", run.last_model) if run.keep == "best" else ("best", run.best_model)
-        self.write_model(f"{other}.safetensors", model)
         write_json(self.path / "summary.json", {"version": FORMAT_VERSION} | run.summary)
 
     def write_model(self, name: str, model: nn.Module) -> None:

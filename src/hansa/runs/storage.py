@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -22,6 +22,7 @@ from torch import Tensor
 from hansa import tree
 from hansa.errors import InputError
 from hansa.files import DamagedError, PathLike, atomic_write, require_version
+from hansa.kernels.memory import bytes_of
 from hansa.runs.containers import SCALARS, Plain, TreePath, as_plain, shaped_like, show_path, steps
 from hansa.tree import Struct, Tree
 
@@ -72,11 +73,12 @@ def save_tree(path: PathLike, tree: Tree, overwrite: bool = False) -> None:
     The file appears whole or not at all. Without `overwrite`, an existing one is a FileExistsError.
     """
     placed: _Placed = []
-    encoded = bytearray(msgspec.msgpack.encode(_encode(tree, (), placed)))
-    structure, data = torch.frombuffer(encoded, dtype=torch.uint8), _pack(placed)
-    stamp = msgspec.json.encode(_Stamp(FORMAT_VERSION, _checksum(structure, data))).decode()
+    structure = msgspec.msgpack.encode(_encode(tree, (), placed))
+    stamp = msgspec.json.encode(_Stamp(FORMAT_VERSION, _checksum(structure, _data(placed)))).decode()
     with atomic_write(path, overwrite=overwrite) as file:
-        file.write(safetensors.torch.save({"structure": structure, "data": data}, {_STAMP: stamp}))
+        file.write(_header(stamp, placed[-1][0].stop if placed else 0, len(structure)))
+        file.writelines(_data(placed))
+        file.write(structure)
 
 
 def load_tree(path: PathLike, like: Tree = None) -> Tree:
@@ -139,17 +141,29 @@ def _place(tensor: Tensor, path: TreePath, placed: _Placed) -> _Span:
     return span
 
 
-@torch.no_grad()
-def _pack(placed: _Placed) -> Tensor:
-    data = torch.zeros(placed[-1][0].stop if placed else 0, dtype=torch.uint8, device="cpu")
+def _header(stamp: str, data: int, structure: int) -> bytes:
+    """The library's own writer would hold the whole tree in memory twice more."""
+    entries = {
+        name: {"dtype": "U8", "shape": [size], "data_offsets": [start, start + size]}
+        for name, start, size in (("data", 0, data), ("structure", data, structure))
+    }
+    header = msgspec.json.encode({"__metadata__": {_STAMP: stamp}} | entries)
+    header += b" " * (-len(header) % 8)
+    return len(header).to_bytes(8, "little") + header
+
+
+def _data(placed: _Placed) -> Iterator[bytes | memoryview]:
+    end = 0
     for span, tensor in placed:
-        data[span.start : span.stop].view(tensor.dtype).view(span.shape).copy_(tensor)
-    return data
+        yield bytes(span.start - end)
+        yield bytes_of(tensor)
+        end = span.stop
 
 
-def _checksum(structure: Tensor, data: Tensor) -> str:
-    digest = hashlib.sha256(structure.numpy().data)
-    digest.update(data.numpy().data)
+def _checksum(structure: bytes | memoryview, data: Iterable[bytes | memoryview]) -> str:
+    digest = hashlib.sha256(structure)
+    for piece in data:
+        digest.update(piece)
     return digest.hexdigest()
 
 
@@ -162,7 +176,7 @@ def _read(path: PathLike) -> Tree:
             structure, data = file.get_tensor("structure"), file.get_tensor("data")
         if any(part.dtype != torch.uint8 or part.ndim != 1 for part in (structure, data)):
             raise ValueError("its parts are not bytes")
-        if stamp != _Stamp(FORMAT_VERSION, _checksum(structure, data)):
+        if stamp != _Stamp(FORMAT_VERSION, _checksum(bytes_of(structure), [bytes_of(data)])):
             raise ValueError("the checksum does not match")
         return _decode(msgspec.msgpack.decode(structure.numpy().data, type=_Node), data)
     except InputError:

@@ -9,6 +9,7 @@ import cloudpickle
 import torch
 from torch import Tensor, nn
 
+from hansa.kernels.memory import bytes_of
 from hansa.local.network import hooks_of
 
 
@@ -28,9 +29,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is Tensor and value.is_cpu and value.layout is torch.strided and value.numel():
-            flat = value.detach().resolve_conj().contiguous().as_strided([value.numel()], [1])
-            memory = pickle.PickleBuffer(flat.view(torch.uint8).numpy().data)
-            return self._rebuild, (memory, value.dtype, tuple(value.shape))
+            return self._rebuild, (pickle.PickleBuffer(bytes_of(value)), value.dtype, tuple(value.shape))
         if type(value) is nn.Parameter and any(hooks := hooks_of(value)):
             return nn.Parameter, (value.data, value.requires_grad), hooks, None, None, _register
         return super().reducer_override(value)

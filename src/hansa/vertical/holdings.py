@@ -10,11 +10,11 @@ from msgspec import Meta
 from torch import Tensor
 
 from hansa.errors import InputError
+from hansa.kernels.memory import bytes_of
 from hansa.manifest import Flow
 from hansa.protocols import psi
 from hansa.vertical.gradients import Tensors
 from hansa.wire.channel import Message, Peers
-from hansa.wire.codec import bytes_of
 
 MOST_ROWS = 2**28
 

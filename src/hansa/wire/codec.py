@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from hansa.errors import HansaError
+from hansa.kernels.memory import bytes_of
 from hansa.wire.limits import MAX_DEPTH, MAX_HEADER, MAX_RANK
 
 # What `msgspec.convert` raises for a decoded value. Where a record is due, it indexes a tensor by the fields' names.
@@ -117,12 +118,6 @@ class Parcel:
             yield value
         else:
             raise MessageError(f"a {type(value).__name__} cannot be sent; use tensors, numbers, text, lists and dicts")
-
-
-def bytes_of(tensor: Tensor) -> memoryview:
-    """Views a tensor's memory, which is copied only if it is not one run of bytes on the CPU."""
-    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data  # one entry can have any stride
 
 
 def decode(buffer: Tensor) -> Any:

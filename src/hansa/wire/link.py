@@ -10,7 +10,8 @@ import msgspec
 import torch
 
 from hansa.errors import HansaError
-from hansa.wire.codec import MessageError, Parcel, bytes_of, decode
+from hansa.kernels.memory import bytes_of
+from hansa.wire.codec import MessageError, Parcel, decode
 from hansa.wire.connection import Connection, persist
 from hansa.wire.limits import CHUNK, MAX_NOTICE
 from hansa.wire.notices import Notice, Ticket

@@ -11,9 +11,10 @@ from torch import Tensor
 from hansa.core.exchange import Exchange, Reply
 from hansa.core.secrecy import TWO_SITES, Secure
 from hansa.errors import InputError
+from hansa.kernels.memory import bytes_of
 from hansa.protocols.secure_sum import Security, Terms
 from hansa.runtime.masked.rings import MOST_SITES, Outline, Rings, masked_reducers
-from hansa.wire.codec import Parcel, bytes_of
+from hansa.wire.codec import Parcel
 
 REAL = "secure sums ran the real protocol"
 SHORT = "short of the quorum"
