@@ -51,7 +51,7 @@ def require_count(name: str, value: object, least: int = 1, most: float = float(
 def require_between(name: str, value: object, low: float, high: float = float("inf"), *, ends: str = "[)") -> None:
     """Refuses all but a number in the interval, whose `ends` are written as in mathematics. NaN is in no interval."""
     if not isinstance(value, bool) and hasattr(value, "__float__"):
-        number = float(value)
+        number = value if isinstance(value, int) else float(value)  # an int may be too large for a float
         if low < number < high or (number == low and ends[0] == "[") or (number == high and ends[1] == "]"):
             return
     raise InputError(f"`{name}` must be a number in {ends[0]}{low:g}, {high:g}{ends[1]}, not {value!r}")

@@ -162,3 +162,10 @@ def test_two_sites_write_the_same_file(listing, tmp_path):
     for party in ("bank", "shop"):
         assert common(tmp_path / party / "common.csv") == [str(id) for id in range(20, 30)]
         assert "blinded ids" in (tmp_path / party / "sent.jsonl").read_text()
+
+
+def test_ids_that_differ_only_in_leading_zeros_are_counted_in_a_note(tmp_path):
+    padded = write(tmp_path / "padded.csv", [{"id": f"{number:03}"} for number in range(90, 120)])
+    bare = write(tmp_path / "bare.csv", [{"id": number} for number in range(90, 130)])
+    result = hansa("psi", padded, bare, "--id", "id", "--out", tmp_path / "common.csv")
+    assert len(read(tmp_path / "common.csv")) == 20 and "10 more would be but for leading zeros" in result.err

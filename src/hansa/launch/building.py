@@ -168,7 +168,7 @@ def _optimizer(key: str, part: Any, parts: Parts) -> Any:
 
 def _with_algorithm(job: Job, file: JobFile, parts: Parts) -> Job:
     if file.algorithm and file.train is None and file.table:
-        raise InputError("an `algorithm` changes local training, so also say how to `train`")
+        raise InputError("an `algorithm` changes local training, so add, say, `train: {optimizer: SGD}`")
     algorithm = parts.function("algorithm", file.algorithm, _ALGORITHMS)
     try:
         return algorithm(job) if algorithm else job

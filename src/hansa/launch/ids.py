@@ -98,12 +98,26 @@ def ids_in(batches: Iterable[Table], column: str, *, repeats: bool = False) -> I
 def explain_overlap(count: int, held: Sequence[Ids], sizes: Iterable[int] = ()) -> str | None:
     """Says why few ids or none may be common, from the ids that are held here. `sizes` are other parties'."""
     if count > _TINY * min([*sizes, *(len(ids.distinct) for ids in held)]):
-        return None
+        return _near_misses(count, held)
     found = f"only {count:,} of the ids {'is' if count == 1 else 'are'}" if count else "none of the ids is"
     return (
         f"{found} held by all parties.\n{'; '.join(ids.describe() for ids in held)}. "  # reports keep only one line
         "Ids match only if they are spelled alike, so check that all parties name the same kind of id, "
         "and compare leading zeros, letter case and prefixes"
+    )
+
+
+def _near_misses(count: int, held: Sequence[Ids]) -> str | None:
+    """A spreadsheet drops leading zeros, and then only some ids fail to match."""
+    if len(held) == 1:
+        is_at_risk = count < len(held[0].distinct) and held[0].cells.str.contains("^0[0-9]+$").any()
+        padded = f"{count:,} ids are common. Some here have leading zeros, and match only where those were kept"
+        return padded if is_at_risk else None
+    loose = pl.concat(ids.cells.drop_nulls().str.to_lowercase().str.strip_chars_start("0").unique() for ids in held)
+    if (more := int((loose.unique_counts() == len(held)).sum()) - count) <= _TINY * count:
+        return None
+    return (
+        f"{count:,} ids are common, and {more:,} more would be but for leading zeros or letter case; spell them alike"
     )
 
 

@@ -13,6 +13,7 @@ from hansa.parallel import Parallel
 VERSION = 1
 
 Count: TypeAlias = Annotated[int, Meta(ge=1)]
+Duration: TypeAlias = Annotated[float, Meta(ge=0, le=1e300)]
 # A built-in name or "module:name", alone or as the `name` of a mapping whose other keys are its options.
 Part: TypeAlias = str | dict[str, Any]
 
@@ -99,7 +100,7 @@ class SimulatorSection(Section, frozen=True, kw_only=True):
     workers: Count | Literal["ray"] | None = None
     dropout: float = 0.0
     protocols: bool = False
-    durations: dict[str, float] | list[float] | Literal["random"] | None = None
+    durations: dict[str, Duration] | list[Duration] | Literal["random"] | None = None
 
 
 class JobFile(Section, frozen=True, kw_only=True):
