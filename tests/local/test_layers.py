@@ -154,6 +154,12 @@ def test_a_leftover_row_under_batch_norm_is_skipped_as_in_the_loop(middle, lengt
     assert_as_loop(job, plain.clients((17, 1, 9, 8, 20)), engine)
 
 
+@pytest.mark.parametrize("dropout", [nn.Dropout, nn.Dropout2d])
+def test_images_get_the_masks_of_the_loop(dropout):
+    layers = nn.Conv2d(1, 4, 2, padding=1), dropout(0.3), nn.ReLU(), nn.Conv2d(4, 3, 2), nn.ReLU(), nn.MaxPool2d(2)
+    assert_as_loop(plain.job(partial(on_images, *layers, dropout(), features=6)), plain.clients())
+
+
 def test_batch_norm_may_be_personal():
     job = hansa.algorithms.fed_bn(plain.job(MODELS["batch norm"]))
     fast, loop = assert_as_loop(job, plain.clients((23, 5, 40, 14)))

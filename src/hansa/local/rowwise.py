@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch.func import functional_call
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
 
 from hansa import tree
 from hansa.local.assignment import Unfit
@@ -30,7 +31,7 @@ _MODULES = (
     *(nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.SELU, nn.CELU, nn.GELU, nn.SiLU, nn.Mish, nn.Softplus, nn.Softsign),
     *(nn.Hardtanh, nn.Hardswish, nn.Hardsigmoid, nn.GLU, nn.Tanh, nn.Sigmoid, nn.LogSigmoid, nn.Softmax, nn.LogSoftmax),
     *(nn.MaxPool1d, nn.MaxPool2d, nn.AvgPool1d, nn.AvgPool2d, nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d),
-    *(nn.Identity, nn.Flatten, nn.Unflatten, nn.Dropout),
+    *(nn.Identity, nn.Flatten, nn.Unflatten, nn.Dropout, nn.Dropout2d),
     *(nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.Embedding, nn.Conv1d, nn.Conv2d),  # if they are frozen
 )
 _RELUS = (nn.ReLU, F.relu, torch.relu, "relu")
@@ -77,7 +78,8 @@ class RowwiseGraph:
             if node.op == "call_module" and node.target in self.layers:
                 copies[node] = graph.call_function(operator.call, (layer, node.target, copies[source]))
             elif share := _dropout_share(node, self.module):
-                copies[node] = graph.call_function(operator.call, (drop, copies[source], share))
+                how = _by_channel if _operation(node, self.module) is nn.Dropout2d else operator.call
+                copies[node] = graph.call_function(how, (drop, copies[source], share))
             else:
                 copies[node] = graph.node_copy(node, copies.__getitem__)
         return fx.GraphModule(self.module, graph)
@@ -203,9 +205,13 @@ def _require_one_use_each(model: nn.Module, layers: Sequence[nn.Module]) -> None
 
 
 def _dropout_share(node: fx.Node, module: fx.GraphModule) -> float:
-    if node.op == "call_module" and isinstance(layer := module.get_submodule(str(node.target)), nn.Dropout):
+    if node.op == "call_module" and isinstance(layer := module.get_submodule(str(node.target)), _DropoutNd):
         return layer.p * layer.training
     return node.kwargs["p"] * node.kwargs["training"] if node.target is F.dropout else 0.0  # type: ignore[operator,return-value]
+
+
+def _by_channel(drop: Callable[[Tensor, float], Tensor], rows: Tensor, share: float) -> Tensor:
+    return rows * drop(rows.new_ones(*rows.shape[:2], *[1] * (rows.dim() - 2)), share)
 
 
 def _made_up(example: Tensor) -> Tensor:

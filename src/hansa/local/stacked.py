@@ -177,10 +177,11 @@ class _Layers:
 
     def _drop(self, rows: Tensor, share: float) -> Tensor:
         sizes = self.lesson.sizes.tolist()
-        mask = rows.new_zeros(len(sizes), len(rows) // len(sizes), *rows.shape[1:])
-        for own, size, generator in zip(mask, sizes, self.generators, strict=False):
+        # Masks are drawn in the order of memory, where the loop too has images with their channels innermost.
+        mask = torch.zeros_like(rows) if rows.dim() == 4 else rows.new_zeros(rows.shape)
+        for own, size, generator in zip(mask.chunk(len(sizes)), sizes, self.generators, strict=False):
             own[:size].bernoulli_(1 - share, generator=generator)
-        return rows * mask.flatten(0, 1).div_(1 - share or 1)
+        return rows * mask.div_(1 - share or 1)
 
     def changes(self) -> dict[str, Block]:
         start, constants = self.assignment.stacked_start, self.engine.network.buffers.keys() - self.statistics
