@@ -65,7 +65,7 @@ def test_a_private_run_shows_what_it_spent_and_nothing_uncharged(tmp_path):
         (
             "auc",
             [(0.6, 0.8), (0.7, 0.71)],
-            ["for both sites: AUC 0.755 against 0.650", "gain is clear for s0. For the"],
+            ["for both sites, 1 of them clearly: AUC 0.755 against 0.650", "gain is clear for s0. For the"],
         ),
         ("auc", [(0.8, 0.6), (0.7, 0.7)], ["for none of 2 sites", "loss is clear for s0."]),
         ("rmse", [(5, 3), (3, 4), (4, 2)], ["for 2 of 3 sites", "gain is clear for s0 and s2", "loss is clear for s1"]),
@@ -85,11 +85,11 @@ def test_a_site_whose_score_is_undefined_is_no_win(tmp_path):
 
 
 def test_a_vertical_report_has_lift_overlap_and_leakage(tmp_path):
-    partners = {"shop": {"rows": 1600, "without": score(0.64), "leakage": 0.93}}
+    partners = {"shop": {"rows": 1600, "without": score(0.64), "leakage": 0.93}, "club": {"rows": 900}}
     vertical = {"label_holder": "bank", "rows": 1000, "common_rows": 800, "held_out_rows": 100}
     vertical |= {"alone": score(0.7), "partners": partners}
     text = report_of(finished(tmp_path, scores={"validation": score(0.8)}, vertical=vertical, importance={"age": 1}))
-    assert "The columns of shop improve the model of bank: AUC 0.800 against 0.700 alone." in text
+    assert "The columns of shop and club improve the model of bank: AUC 0.800 against 0.700 alone." in text
     assert "+0.160 clear gain" in text and "80% of the rows of bank" in text and "shop 1,600 50% 0.930 high" in text
     assert "age 100.0%" in text and "What was sent to shop gives much of the labels away." in text
 

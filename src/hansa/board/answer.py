@@ -23,7 +23,9 @@ class Answer(NamedTuple):
 
 def headline(run: StoredRun) -> Headline | None:
     """Takes the final scores or, until there are some, the latest."""
-    for rows, scores in run.scores.items():
+    own = run.sites.get(run.party or "")
+    trained_on = {"training": own.federated} if own and not own.held_out_rows else {}
+    for rows, scores in (run.scores or trained_on).items():
         defined = [name for name, score in scores.items() if score.number is not None]
         if metric := headline_metric(defined, run.task):
             return Headline(metric, scores[metric], rows)
@@ -99,9 +101,11 @@ def _at_one_site(found: Comparison) -> Answer:
 
 def _at_all_sites(found: list[Comparison]) -> Answer:
     first, pairs = found[0], found[0].defined
-    sentence = f"Training together beat training alone {_tally(first)}: {_beside(first)} on average."
-    details = [f"The models were scored on {first.rows}."]
     clear = [pair for pair in pairs if pair.is_clear]
+    wins, clear_wins = (sum(pair.gain > 0 for pair in some) for some in (pairs, clear))
+    caveat = f", {clear_wins or 'none'} of them clearly" * (clear_wins < wins)
+    sentence = f"Training together beat training alone {_tally(first)}{caveat}: {_beside(first)} on average."
+    details = [f"The models were scored on {first.rows}."]
     for noun, sign in (("gain", 1), ("loss", -1)):
         if names := [pair.name for pair in clear if pair.gain * sign > 0]:
             details.append(

@@ -73,7 +73,8 @@ def comparisons(run: StoredRun) -> list[Comparison]:
 
 
 def partner_lifts(run: StoredRun) -> Comparison | None:
-    if not (run.outcome and (vertical := run.outcome.vertical)):
+    """A lone partner's lift is the joint model's over the label holder's."""
+    if not (run.outcome and (vertical := run.outcome.vertical)) or len(vertical.partners) < 2:
         return None
     joint = run.scores.get("validation", {})
     return _compared(run, "", {name: (partner.without, joint) for name, partner in vertical.partners.items()})
