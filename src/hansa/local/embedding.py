@@ -13,6 +13,11 @@ def look_up(tokens: Tensor, tables: Tensor) -> Tensor:
     return F.embedding(_keys(tokens, tables.shape[1]), tables.flatten(0, 1))
 
 
+def sparing(padding: int | None, tokens: Tensor, found: Tensor) -> Tensor:
+    """Keeps gradients from the padding's row."""
+    return found if padding is None else torch.where((tokens == padding)[..., None], found.detach(), found)
+
+
 def _keys(tokens: Tensor, rows: int) -> Tensor:
     """Numbers the rows of all the clients' tables."""
     least, most = tokens.aminmax()

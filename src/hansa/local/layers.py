@@ -78,7 +78,7 @@ def batch_norm(layer: Any, rows: Tensor, sizes: Indices, own: Weights) -> Tensor
         if size == len(batch):
             return F.batch_norm(batch, running_mean, running_var, **mine, **settings)
         normal = F.batch_norm(batch[:size], running_mean, running_var, **mine, **settings)
-        return torch.cat([normal, torch.zeros_like(batch[size:])])
+        return torch.cat([normal, normal[-1:].expand_as(batch[size:])])
 
     return _one_by_one(normalise, rows, own)
 

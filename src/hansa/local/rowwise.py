@@ -18,7 +18,7 @@ from hansa import tree
 from hansa.local.assignment import Unfit
 from hansa.local.network import copy_of
 from hansa.local.together import drawing_nothing
-from hansa.local.tracing import is_layer, traced
+from hansa.local.tracing import is_layer, loosen, operation_of, traced
 
 _ACTIVATIONS = "relu relu6 leaky_relu elu selu celu gelu silu mish softplus softsign hardtanh hardswish hardsigmoid glu"
 _MATHS = "tanh sigmoid exp log log1p abs square sqrt sin cos neg clamp add sub mul div pow softmax log_softmax sum mean"
@@ -34,8 +34,6 @@ _MODULES = (
     *(nn.Identity, nn.Flatten, nn.Unflatten, nn.Dropout, nn.Dropout2d),
     *(nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.Embedding, nn.Conv1d, nn.Conv2d),  # if they are frozen
 )
-_RELUS = (nn.ReLU, F.relu, torch.relu, "relu")
-_MAX_POOLS = (nn.MaxPool1d, nn.MaxPool2d, F.max_pool1d, F.max_pool2d)
 _ATTRIBUTES = (("shape",), ("dtype",), ("device",))
 _TRIAL_ROWS = 7
 
@@ -78,7 +76,7 @@ class RowwiseGraph:
             if node.op == "call_module" and node.target in self.layers:
                 copies[node] = graph.call_function(operator.call, (layer, node.target, copies[source]))
             elif share := _dropout_share(node, self.module):
-                how = _by_channel if _operation(node, self.module) is nn.Dropout2d else operator.call
+                how = _by_channel if operation_of(node, self.module) is nn.Dropout2d else operator.call
                 copies[node] = graph.call_function(how, (drop, copies[source], share))
             else:
                 copies[node] = graph.node_copy(node, copies.__getitem__)
@@ -151,37 +149,12 @@ def _traced(model: nn.Module, inputs: int) -> fx.GraphModule:
         raise Unfit("the model has hooks")
     with drawing_nothing("the model"):
         module = traced(model, inputs)
-    # Stand-ins keep their inputs, and give outputs in any memory layout.
-    for layer in module.modules():
-        if getattr(layer, "inplace", False):
-            layer.inplace = False  # type: ignore[assignment]
-    for node in list(module.graph.nodes):
-        if "inplace" in node.kwargs:
-            node.update_kwarg("inplace", False)
-        if node.op == "call_method" and node.target == "view":
-            node.target = "reshape"
-        if _operation(node, module) in _MAX_POOLS and node.args:
-            _pool_before_relu(node, module)
-    module.recompile()
+    loosen(module)
     return module
 
 
-def _pool_before_relu(pool: fx.Node, module: fx.GraphModule) -> None:
-    """The two commute, and this way the ReLU has a fraction of the values to go through."""
-    relu = pool.all_input_nodes[0]
-    if _operation(relu, module) in _RELUS and len(relu.users) == 1 and relu.args:
-        pool.replace_all_uses_with(relu)
-        pool.update_arg(0, relu.args[0])
-        relu.update_arg(0, pool)
-        pool.append(relu)
-
-
-def _operation(node: fx.Node, module: fx.GraphModule) -> Any:
-    return type(module.get_submodule(str(node.target))) if node.op == "call_module" else node.target
-
-
 def _check(node: fx.Node, module: fx.GraphModule, kinds: Collection[type]) -> None:
-    operation = _operation(node, module)
+    operation = operation_of(node, module)
     if node.op == "call_module":
         known = operation in (kinds if _learns(module.get_submodule(str(node.target))) else _MODULES)
     elif node.op == "call_function":

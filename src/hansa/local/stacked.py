@@ -16,7 +16,7 @@ from hansa.core.blocks import Block
 from hansa.local.assignment import Assignment, Unfit, buffer_change
 from hansa.local.batches import loss_of
 from hansa.local.descent import StackedDescent
-from hansa.local.embedding import Sparse, look_up
+from hansa.local.embedding import Sparse, look_up, sparing
 from hansa.local.layers import STACKED
 from hansa.local.linear import Factored, InPlace, Optimized
 from hansa.local.loop import Loop
@@ -115,10 +115,8 @@ class _Layers:
         self.engine, self.assignment = engine, assignment
         # Seeded as the loop seeds the global generator, so the masks are the loop's.
         self.generators = [torch.Generator().manual_seed(key) for key in assignment.keys.tolist() if engine.graph.drops]
-        shortcuts = {
-            names["weight"]: self._shortcut(n, timetable) for n, names in engine.names.items() if "weight" in names
-        }
-        self.by_hand: dict[str, Any] = {name: shortcut for name, shortcut in shortcuts.items() if shortcut}
+        shortcuts = {layer: self._shortcut(layer, timetable) for layer in engine.layers}
+        self.by_hand: dict[str, Any] = {engine.names[n]["weight"]: found for n, found in shortcuts.items() if found}
         self.descent = StackedDescent(
             engine.training, engine.network.trainable, assignment, engine.sgd_rate, self.by_hand
         )
@@ -129,11 +127,8 @@ class _Layers:
 
     def _shortcut(self, layer: str, timetable: Timetable) -> Factored | InPlace | Sparse | None:
         engine, assignment, steps = self.engine, self.assignment, int(timetable.steps[0])
-        if (
-            assignment.correction
-            or assignment.optimizer_state
-            or not (form := engine.shortcut(layer, steps, timetable.width))
-        ):
+        form = engine.shortcut(layer, steps, timetable.width)
+        if form is None or assignment.correction or assignment.optimizer_state:
             return None
         weight, pull = engine.names[layer]["weight"], engine.training.proximal
         sgd = replace(engine.sgd[weight], lr=engine.sgd[weight].lr * assignment.factor)
@@ -165,9 +160,8 @@ class _Layers:
         own |= {key: self.statistics[full][: len(sizes)] for key, full in names.items() if full in self.statistics}
         if isinstance(layer, nn.Embedding):
             table, tokens = self.by_hand.get(names["weight"]), rows.reshape(len(sizes), -1)
-            found = (table(tokens) if table else look_up(tokens, own["weight"])).view(*rows.shape, -1)
-            is_padding = layer.padding_idx is not None and (rows == layer.padding_idx)[..., None]
-            return found if is_padding is False else torch.where(is_padding, found.detach(), found)
+            found = table(tokens) if table else look_up(tokens, own["weight"])
+            return sparing(layer.padding_idx, rows, found.view(*rows.shape, -1))
         if rows.dtype == torch.bfloat16:  # rounded by the layer before
             rows = rows.float()
         if isinstance(layer, nn.Linear):

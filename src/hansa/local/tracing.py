@@ -7,10 +7,15 @@ Here only the traced model's own layers are changed.
 from functools import partial
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch.fx.proxy import GraphAppendingTracer
 
 from hansa.local.assignment import Unfit
+
+_RELUS = (nn.ReLU, F.relu, torch.relu, "relu")
+_MAX_POOLS = (nn.MaxPool1d, nn.MaxPool2d, F.max_pool1d, F.max_pool2d)
 
 
 def is_layer(module: nn.Module) -> bool:
@@ -33,6 +38,35 @@ def traced(model: nn.Module, inputs: int) -> fx.GraphModule:
     for layer in layers.values():
         del layer.forward
     return fx.GraphModule(model, tracer.graph)
+
+
+def loosen(module: fx.GraphModule) -> None:
+    """Lets stand-ins for layers keep their inputs, and give outputs in any memory layout. Also pools early."""
+    for layer in module.modules():
+        if getattr(layer, "inplace", False):
+            layer.inplace = False  # type: ignore[assignment]
+    for node in list(module.graph.nodes):
+        if "inplace" in node.kwargs:
+            node.update_kwarg("inplace", False)
+        if node.op == "call_method" and node.target == "view":
+            node.target = "reshape"
+        if operation_of(node, module) in _MAX_POOLS and node.args:
+            _pool_before_relu(node, module)
+    module.recompile()
+
+
+def _pool_before_relu(pool: fx.Node, module: fx.GraphModule) -> None:
+    """The two commute, and this way the ReLU has a fraction of the values to go through."""
+    relu = pool.all_input_nodes[0]
+    if operation_of(relu, module) in _RELUS and len(relu.users) == 1 and relu.args:
+        pool.replace_all_uses_with(relu)
+        pool.update_arg(0, relu.args[0])
+        relu.update_arg(0, pool)
+        pool.append(relu)
+
+
+def operation_of(node: fx.Node, module: fx.GraphModule) -> Any:
+    return type(module.get_submodule(str(node.target))) if node.op == "call_module" else node.target
 
 
 class _Tracer(GraphAppendingTracer):
