@@ -42,7 +42,7 @@ class Site:
 
     With `approve`, it refuses every job but the one with that fingerprint. It waits out any outage, or gives up after
     `patience` seconds of one. A job with a privacy budget is charged to `ledger`, by default one in `out` with no cap.
-    With `parallel`, each process that torchrun starts calls `join`. Only rank 0 connects, and reads its data.
+    With `parallel`, each process that torchrun starts calls `join` or `check`. Only rank 0 connects and reads data.
     """
 
     def __init__(
@@ -77,10 +77,15 @@ class Site:
     def check(
         self, job: Job | None = None, data: Any = None, validation: Any = None, *, manifest: Manifest | None = None
     ) -> None:
-        """Raises what `join` would of the connection, certificate, job and data. It trains and sends nothing."""
+        """Raises what `join` would of the connection, certificate, job, ranks and data. It trains and sends nothing."""
         if (manifest := manifest or (job.manifest() if job else None)) is None:
             raise InputError("`check` needs a job or a manifest")
+        lead(self._parallel, lambda: self._check(job, data, validation, manifest))
+
+    def _check(self, job: Job | None, data: Any, validation: Any, manifest: Manifest) -> None:
         self._require_approved(manifest)
+        if job:
+            require_spreadable(job)
         check_coordinator(self.url, self._identity, manifest)
         if job and data is not None:
             self.scores(job, job._network.model(), _named(data, validation))

@@ -11,7 +11,12 @@ SECONDS = 240
 
 
 class Group:
-    def __init__(self, size, folder):
+    def __init__(self, size, make_folder):
+        self._size, self._make_folder = size, make_folder
+        self._start()
+
+    def _start(self):
+        size, folder = self._size, self._make_folder()
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(PRELOADED)
         self.pipes, self.processes = [], []
@@ -35,9 +40,10 @@ class Group:
 
     def __call__(self, function, *arguments):
         outcomes = self.outcomes(function, *arguments)
-        for outcome in outcomes:
-            if isinstance(outcome, BaseException):
-                raise outcome
+        if errors := [outcome for outcome in outcomes if isinstance(outcome, Exception)]:
+            self.close()  # ranks that are out of step would fail the next test too
+            self._start()
+            raise ExceptionGroup("ranks failed", errors)
         return outcomes
 
     def close(self):
@@ -49,7 +55,7 @@ class Group:
 @pytest.fixture(scope="session")
 def groups(tmp_path_factory):
     made = []
-    yield lambda size: made.append(Group(size, tmp_path_factory.mktemp("ranks"))) or made[-1]
+    yield lambda size: made.append(Group(size, lambda: tmp_path_factory.mktemp("ranks"))) or made[-1]
     for group in made:
         group.close()
 

@@ -57,6 +57,15 @@ def test_the_section_is_a_sites_own_business_and_needs_torchrun(folder):
     assert_refused(hansa("run", folder / "spread.yaml", "--out", folder / "run"), "did you mean `pipeline_stages`")
 
 
+def test_a_check_tries_the_section_against_the_model(two, folder):
+    provision(folder / "keys", hub="127.0.0.1", sites=["north"])
+    (folder / "spread.yaml").write_text(JOB + "parallel: {mode: data_parallel, pipeline_stages: 2}")
+    site = ("--identity", folder / "keys/north", "--data", folder / "north.csv", "--check")
+    check = ("join", f"https://127.0.0.1:{free_port()}", folder / "spread.yaml", *site)
+    assert_refused(hansa(*check), "torchrun")
+    assert_refused(two(lambda: hansa(*check))[0], "too few for 2")
+
+
 def test_a_site_joins_under_torchrun(groups, folder):
     provision(folder / "keys", hub="127.0.0.1", sites=["north"])
     address = f"127.0.0.1:{free_port()}"

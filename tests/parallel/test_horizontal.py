@@ -50,9 +50,9 @@ def test_each_mode_equals_one_process(two, mode):
     assert_as_one_process(two, MODES[mode], make_job())
 
 
-@pytest.mark.parametrize("modes", COMBINED)
+@pytest.mark.parametrize("modes", ["shards and plan", "plan and stages", "replicas and by hand"])
 def test_four_ranks_combine_two_modes(four, modes):
-    assert_as_one_process(four, COMBINED[modes], make_job(keep_optimizer=True))
+    assert_as_one_process(four, COMBINED[modes], make_job(keep_optimizer=True), [make_clients()["west"]])
 
 
 ALGORITHMS = {
@@ -128,6 +128,27 @@ def test_dict_batches_own_losses_and_odd_parameters(two, mode, tied):
     assert_as_one_process(two, MODES[mode], job, [{"words": words, "labels": words[:, 0]}])
 
 
+def gpt2():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    sizes = {"vocab_size": 11, "n_positions": 6, "n_embd": 8, "n_layer": 2, "n_head": 2}
+    tokens = {"bos_token_id": 0, "eos_token_id": 0}
+    return GPT2LMHeadModel(GPT2Config(**sizes, **tokens, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0))
+
+
+@pytest.mark.parametrize("mode", ["replicas", "shards"])
+def test_a_hugging_face_model_trains_and_gives_its_record_whole(two, mode):
+    words = torch.randint(11, (13, 6), generator=torch.Generator().manual_seed(0))
+    batch = {"input_ids": words, "attention_mask": torch.ones_like(words), "labels": words}
+    model = assert_as_one_process(two, MODES[mode], make_job(gpt2, loss=None), [batch]).model
+
+    def called(settings):
+        output = (hansa.parallel.Spread(model, settings) if settings else model)(**batch)
+        return output.loss.detach(), output["logits"].detach()
+
+    torch.testing.assert_close(two(called, MODES[mode]), [called(None)] * 2)
+
+
 def test_dropout_repeats_and_keeps_a_replicas_ranks_in_step(two):
     job = make_job(lambda: nn.Sequential(nn.Linear(5, 8), nn.Dropout(0.5), nn.Linear(8, 3)))
     settings = parallel("semi_auto_parallel", plan={"0": "colwise_whole"})
@@ -182,6 +203,12 @@ REFUSED = {
 @pytest.mark.parametrize("reason", REFUSED)
 def test_a_site_refuses_before_it_connects(two, tmp_path, reason):
     settings, job = REFUSED[reason]
-    first, second = two.outcomes(join, Federation(tmp_path, ("east",)), settings, job(), make_clients()["east"])
-    assert isinstance(first, hansa.InputError) and reason in str(first)
-    assert isinstance(second, hansa.parallel.RankError) and not (tmp_path / "east").exists()
+    federation = Federation(tmp_path, ("east",))
+
+    def attempt(method, job):
+        getattr(federation.site("east", parallel=settings), method)(job, make_clients()["east"])
+
+    for method in ("check", "join"):
+        first, second = two.outcomes(attempt, method, job())
+        assert isinstance(first, hansa.InputError) and reason in str(first)
+        assert isinstance(second, hansa.parallel.RankError) and not (tmp_path / "east").exists()

@@ -1,9 +1,13 @@
 """`Spread` by itself, its checkpoints, and what happens when a rank fails."""
 
+import gc
 import json
+import operator
 import os
 import threading
 import warnings
+from dataclasses import dataclass
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -11,11 +15,14 @@ import torch
 from federation import Federation, in_thread, make_data, make_job
 from msgspec.structs import replace
 from ranks import COMBINED, MODES, PLAN, make_model, parallel
+from split_parts import Wired
 from torch import distributed, nn
+from torch.distributions import Normal
 from torch.testing import assert_close
 
 import hansa
 from hansa.parallel import RankError, Spread, lead, load, save
+from hansa.parallel.leading import leader
 
 ROWS = torch.arange(35.0).view(7, 5).sin()
 
@@ -71,14 +78,68 @@ def test_a_plan_that_leaves_the_output_divided_is_refused(two):
         assert isinstance(error, hansa.InputError) and "different outputs" in str(error)
 
 
-def test_models_of_one_process_share_its_sockets(two):
-    def opened():
-        Spread(seeded(0), parallel())
-        before = psutil.Process().num_fds()
-        kept = [Spread(seeded(0), parallel()) for _ in range(5)]
-        return psutil.Process().num_fds() - before, len(kept)
+@dataclass(frozen=True)
+class Found:
+    logits: torch.Tensor
+    more: object
 
-    assert all(more < models for more, models in two(opened))
+
+class Returning(nn.Linear):
+    def __init__(self, form):
+        super().__init__(5, 2)
+        self.form = form
+
+    def forward(self, x):
+        return self.form(super().forward(x))
+
+
+def test_records_among_the_outputs_are_joined_and_other_objects_are_dropped(two):
+    def called(settings):
+        model = seeded(0, lambda: Returning(lambda y: Found(y, SimpleNamespace(twice=2 * y, cache=Normal(y, 1)))))
+        found = (Spread(model, settings) if settings else model)(ROWS)
+        found.more.twice.square().sum().backward()
+        assert (found.more.cache is None) == bool(settings)
+        return found.logits.detach(), model.weight.grad
+
+    assert_close(two(called, parallel()), [called(None)] * 2)
+
+
+def test_a_pipeline_joins_lists_and_dicts(two):
+    def model():
+        return Wired(lambda net, x: ([y := net.body(x)], {"twice": 2 * y}), body=seeded(0))
+
+    def predict():
+        return Spread(model(), replace(MODES["gpipe"], full_batch=True)).predict(ROWS[:6])
+
+    assert_close(two(predict), [model()(ROWS[:6])] * 2)
+
+
+@pytest.mark.parametrize(("form", "phrase"), [(torch.t, "first axis"), (lambda y: Normal(y, 1), "must return tensors")])
+def test_outputs_that_cannot_be_joined_are_refused(two, form, phrase):
+    for error in two.outcomes(lambda: Spread(seeded(0, lambda: Returning(form)), parallel())(ROWS[:6])):
+        assert isinstance(error, hansa.InputError) and phrase in str(error)
+
+
+def test_one_job_after_another_leaves_no_model_socket_or_thread(two):
+    def train():
+        for _ in range(2):
+            make_job().run(hansa.Simulator(make_data()), 1)
+            gc.collect()
+        return leader().mirrored(Census).own
+
+    class Census:
+        def __init__(self):
+            gc.collect()
+            self.models = [0, 0]
+            distributed.all_gather_object(self.models, sum(type(found) is Spread for found in gc.get_objects()))
+
+    def held(settings):
+        census = lead(settings, train, share=True)
+        return census.models, psutil.Process().num_fds(), psutil.Process().num_threads()
+
+    before, after = (two(held, MODES["shards"]) for _ in range(2))
+    for (models, *now), (_, *then) in zip(after, before, strict=True):
+        assert models == [0, 0] and all(map(operator.le, now, then))
 
 
 def test_ranks_run_a_compiled_model(two):

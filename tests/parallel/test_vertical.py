@@ -75,7 +75,7 @@ def test_each_mode_equals_one_device_in_a_federation(two, mode):
 
 @pytest.mark.parametrize("modes", ["shards and plan", "shards and stages"])
 def test_four_ranks_combine_two_modes(four, modes):
-    assert_close(four(led_chain, COMBINED[modes], MODES["shards"])[0], chain(None, None), **TOLERANCE)
+    assert_close(four(led_chain, COMBINED[modes], None)[0], chain(None, None), **TOLERANCE)
 
 
 def labelled(settings, **more):
@@ -153,21 +153,39 @@ def test_outputs_without_rows_and_an_evaluation_network_of_its_own(two, mode):
     assert_close(two(lambda own: lead(own, lambda: two_terms(own)), MODES[mode])[0], two_terms(None), **TOLERANCE)
 
 
-def test_a_backward_step_meets_the_masks_of_what_was_sent_and_counts_its_batch_once(two):
-    def step():
-        network = nn.Sequential(nn.Linear(5, 5), nn.BatchNorm1d(5))
-        file = party_file("x", "h kept", {"h": 1}, {"kept": (1, "x")})
-        party = Party(file, Wired(lambda net, x: (net.body(x), net.drop(x)), body=network, drop=nn.Dropout(0.5)))
-        batch = make_batches()[0]
-        return (
-            party.forward_one_step(batch)["kept"] / batch["x"],
-            party.backward_one_step(batch),
-            party.state()["weights"],
-        )
+class Counted(nn.Linear):
+    runs = 0
 
-    mask, returned, weights = two(lambda: lead(MODES["replicas"], step))[0]
-    assert_close(returned["kept"]["x"], mask)
-    assert not mask[:4].equal(mask[4:]) and weights["body.1.num_batches_tracked"] == 1
+    def forward(self, x):
+        type(self).runs += 1
+        return super().forward(x)
+
+
+def interrupted(settings):
+    """Evaluates between a step's two halves. Its two terms need two backward passes, and `kept` shows the mask."""
+    torch.manual_seed(0)
+    norm = nn.LayerNorm(5) if settings and settings.pipeline_stages > 1 else nn.BatchNorm1d(5)
+    network = Wired(
+        lambda net, x: (net.norm(net.first(x)), net.drop(x)), first=Counted(5, 5), norm=norm, drop=nn.Dropout()
+    )
+    file = party_file("x", "h kept", {"h": "loss"}, {"kept": (1, "x")}, **section(settings))
+    party, batch, Counted.runs = Party(file, network), make_batches()[0], 0
+    for _ in range(2):
+        party.forward_one_step(make_batches()[1])  # which no backward step follows
+        mask = party.forward_one_step(batch)["kept"] / batch["x"]
+        party.eval_one_step(make_batches()[2])
+        returned = party.backward_one_step(batch, sens={"loss": {"h": batch["x"].cos()}})
+    return mask, returned["kept"]["x"], party.state()["weights"], Counted.runs
+
+
+@pytest.mark.parametrize("mode", ["replicas", "shards", "1f1b"])
+def test_a_backward_step_belongs_to_the_forward_pass_that_was_sent(two, mode):
+    mask, returned, weights, runs = two(lambda own: lead(own, lambda: interrupted(own)), MODES[mode])[0]
+    assert_close(returned, mask)
+    assert not mask[:4].equal(mask[4:])
+    if mode != "1f1b":
+        assert_close(weights, interrupted(None)[2], **TOLERANCE)
+        assert runs == 6  # and none for a backward step
 
 
 def test_a_party_file_is_read_and_refused_like_the_rest(tmp_path):

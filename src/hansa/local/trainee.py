@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from hansa import randomness, tree
@@ -82,7 +81,7 @@ class Trainee:
         return self.spread.outputs(
             _call_for(batch, with_own_loss)[0],
             self._key,
-            lambda found, _: (_logits_in(found), loss_of(None, found, None).reshape(()) if with_own_loss else None),
+            lambda found, _: (logits_of(found), loss_of(None, found, None).reshape(()) if with_own_loss else None),
         )
 
     def _backward(self, batch: Any) -> Tensor:
@@ -100,9 +99,9 @@ class Trainee:
         key = randomness.derive(self._key, self._steps)
         if not (self._loss and self.spread.parallel.gradients_mean) or _is_mean_over_rows(self._loss, labels):
             return self.spread.backward(call, key, loss)
-        # The loss may couple rows, as class weights do. So it gets the whole batch, for a second forward pass.
+        # The loss may couple rows, as class weights do. So it gets the whole batch's outputs.
         self.spread.model.zero_grad()
-        logits, _ = self.spread.linked(call, key, lambda found, _: _logits_in(found))
+        logits, _ = self.spread.linked(call, key, lambda found, _: logits_of(found))
         (value := loss_of(self._loss, *to_device((logits, labels), self.spread.device))).backward()
         return value.detach()
 
@@ -123,9 +122,3 @@ def _is_mean_over_rows(loss: Loss, labels: Any) -> bool:
     if (known := StackedLoss(loss)).of_classes:
         return bool((labels != getattr(loss, "ignore_index", -100)).all())
     return known.of_entries
-
-
-def _logits_in(output: Any) -> Any:
-    """Leaves out what else a model may return, such as a cache of attention."""
-    logits = logits_of(output)
-    return logits if isinstance(logits, Tensor | tuple | list) or type(logits) is dict else torch.zeros(())

@@ -74,6 +74,7 @@ class Layout:
         return len(shape) == len(self.pieces) and not any(n % by for n, by in zip(shape, self.pieces, strict=True))
 
     def slice_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """Gives the shape that each rank holds. Slices must be even."""
         if not self.divides(shape):
             raise InputError(f"the shape {tuple(shape)} cannot be cut evenly into {self.pieces} pieces")
         return tuple(size // pieces for size, pieces in zip(shape, self.pieces, strict=True))
@@ -85,6 +86,7 @@ class Layout:
         return block_at([0 if axis == -1 else int(at[-1 - axis]) for axis in self.tensor_map], self.slice_shape(shape))
 
     def without_repeats(self) -> Layout:
+        """Gives the layout with one copy of each slice."""
         sizes = [size if axis in self.tensor_map else 1 for axis, size in enumerate(reversed(self.matrix))]
         return Layout(tuple(reversed(sizes)), self.tensor_map)
 

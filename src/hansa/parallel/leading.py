@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from hansa.errors import HansaError, InputError
 from hansa.parallel.ranks import Ranks
 from hansa.parallel.settings import Parallel
 
 T = TypeVar("T")
-_NEW, _DONE, _FAILED = "<new>", "<done>", "<failed>"
+_READY, _NEW, _DONE, _FAILED = "<ready>", "<new>", "<done>", "<failed>"
 
 
 class RankError(HansaError, RuntimeError):
@@ -29,15 +30,18 @@ class Leader:
 
     def __init__(self, parallel: Parallel, ranks: Ranks | None) -> None:
         self.parallel, self.ranks, self._process = parallel, ranks, os.getpid()
-        self.cache: dict[Any, Any] = {}
+        self.cache: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+        self._in_use: WeakValueDictionary[int, Mirrored[Any]] = WeakValueDictionary()
         self.failure: BaseException | None = None
         self._made, self._lock = 0, threading.RLock()
 
     def mirrored(self, make: Callable[..., T], *arguments: Any) -> "Mirrored[T]":
-        """Makes an object on every rank."""
-        with self.ordering(self._made, _NEW, sys.path), self.ordering(self._made, _NEW, (make, arguments)):
-            self._made += 1
-            return Mirrored(self, self._made - 1, make(*arguments))
+        """Makes an object on every rank. First the others drop those that rank 0 has dropped."""
+        with self.ordering(0, _READY, (sys.path, list(self._in_use))):
+            number = self._made = self._made + 1
+        with self.ordering(number, _NEW, (make, arguments)):
+            self._in_use[number] = made = Mirrored(self, number, make(*arguments))
+        return made
 
     @contextmanager
     def ordering(self, *order: Any) -> Iterator[None]:
@@ -118,17 +122,19 @@ def _led_by(own: Leader) -> Iterator[None]:
 
 
 def _follow(ranks: Ranks) -> Any:
-    objects = {}
+    objects: dict[int, Any] = {}
     while True:
         number, method, arguments = _next_order(ranks)
         if method == _DONE:
             return arguments
         if method == _FAILED:
             raise RankError(f"rank {ranks.rank} stops, because rank 0 has failed")
-        if method == _NEW:
-            sys.path += [folder for folder in arguments if folder not in sys.path]  # where the user's code lies
-            make, arguments = _next_order(ranks)[2]
-            objects[number] = make(*arguments)
+        if method == _READY:
+            folders, in_use = arguments
+            sys.path += [folder for folder in folders if folder not in sys.path]  # where the user's code lies
+            objects = {number: objects[number] for number in in_use}
+        elif method == _NEW:
+            objects[number] = arguments[0](*arguments[1])
         else:
             getattr(objects[number], method)(*arguments)
 

@@ -1,11 +1,12 @@
 """Puts outputs that the ranks have found together into each rank's autograd graph.
 
-A backward pass runs the model again, with the same masks. So `torch.autograd.grad` works in every mode, as often as
-it is called, and no activations are kept while a party waits for another.
+Each rank keeps the graph of its own piece behind one node, whose backward pass also sums over the ranks. So
+`torch.autograd.grad` works in every mode, and the gradients of inputs have the scale that one device would give.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,52 +14,87 @@ from torch import Tensor
 from hansa.parallel.passes import Finish, Passes, summed
 from hansa.parallel.pieces import Call, Output, Piece, refilled, tensors_in
 
+# Takes a function from a piece's result to a scalar, and adds its gradients to those of inputs and parameters.
+Backward: TypeAlias = Callable[[Finish], None]
+State: TypeAlias = tuple[list[bool], dict[str, Tensor]]  # the layers' modes, and the buffers
+
 
 def linked(passes: Passes, call: Call, key: int, finish: Finish) -> tuple[Any, list[Output]]:
-    before = _buffers(passes)
-    first, outputs = passes.run(call, key, finish, backward=False)
+    inputs = [tensor.detach().to(passes.device).requires_grad_(tensor.requires_grad) for tensor in call.tensors]
+    forward = _forward_twice if passes.parallel.pipeline_stages > 1 else _forward_once
+    first, outputs, backward = forward(passes, Call(*call.with_tensors(inputs), call.rows), key, finish)
 
     def pull_back(gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-        def product(found: Any, piece: Piece) -> Tensor:
-            triples = zip(outputs, tensors_in(finish(found, piece)), gradients, strict=True)
-            terms = [output.pulled_back(part, piece, by) for output, part, by in triples if by is not None]
-            # Each term is weighed already, so the weight that the pass gives a piece is undone.
-            return torch.stack(terms).sum() / (piece.weight(mean=passes.parallel.gradients_mean) or 1)
+        def product(result: Any, piece: Piece) -> Tensor:
+            triples = zip(outputs, tensors_in(result), gradients, strict=True)
+            return torch.stack([out.pulled_back(part, piece, by) for out, part, by in triples if by is not None]).sum()
 
-        after = _buffers(passes)
-        _set_buffers(passes, before)
-        found = _gradients_of(product, passes, call, key)
-        _set_buffers(passes, after)  # running statistics must count a batch once
-        return found
+        with torch.enable_grad():
+            backward(product)
+        return [*_of_inputs(passes, inputs, call.tensors), *_of_parameters(passes)]
 
     values = [output.value.to(call.tensors[0].device) for output in outputs]
     return refilled(first, _Linked.apply(pull_back, values, *call.tensors, *passes.model.parameters())), outputs
 
 
-def _gradients_of(scalar: Finish, passes: Passes, call: Call, key: int) -> list[Tensor | None]:
-    """Gives those of the whole inputs, and of this rank's slices of the parameters."""
-    inputs = [tensor.detach().to(passes.device).requires_grad_(tensor.requires_grad) for tensor in call.tensors]
-    passes.run(Call(*call.with_tensors(inputs), call.rows), key, scalar, backward=True)
+def _forward_once(passes: Passes, call: Call, key: int, finish: Finish) -> tuple[Any, list[Output], Backward]:
+    own: list[Any] = []
+
+    def keep(found: Any, piece: Piece) -> Any:
+        own[:] = finish(found, piece), piece
+        return own[0]
+
+    def backward(scalar: Finish) -> None:
+        if (value := scalar(*own)).requires_grad:
+            # FSDP2 refuses `autograd.grad`. The graph is kept just if the pass that has come to this one keeps its own.
+            value.backward(retain_graph=torch._C._autograd._get_current_graph_task_keep_graph())
+
+    return *passes.run(call, key, keep), backward
+
+
+def _forward_twice(passes: Passes, call: Call, key: int, finish: Finish) -> tuple[Any, list[Output], Backward]:
+    """A pipeline's schedule cannot pause before its backward passes, so they run the model again, as it was."""
+    before = _state(passes)
+
+    def backward(scalar: Finish) -> None:
+        with _rewound(passes, before):
+            passes.run(call, key, lambda found, piece: scalar(finish(found, piece), piece), lambda value, _: value)
+
+    with torch.no_grad():
+        return *passes.run(call, key, finish), backward
+
+
+def _of_inputs(passes: Passes, inputs: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor | None]:
     found = [tensor.grad for tensor in inputs]
+    for tensor in inputs:
+        tensor.grad = None
     for axis in ("data", "stage"):
         found = summed(found, inputs, passes.groups[axis])
+    return [None if by is None else by.to(tensor.device) for by, tensor in zip(found, given, strict=True)]
+
+
+def _of_parameters(passes: Passes) -> list[Tensor | None]:
     own, places = passes.gradients(), passes.places
-    return [
-        *(None if by is None else by.to(tensor.device) for by, tensor in zip(found, call.tensors, strict=True)),
-        *(
-            torch.zeros_like(p) if places[name].held is None else own[name]
-            for name, p in passes.model.named_parameters()
-        ),
-    ]
+    return [torch.zeros_like(p) if places[n].held is None else own[n] for n, p in passes.model.named_parameters()]
 
 
-def _buffers(passes: Passes) -> dict[str, Tensor]:
-    return {name: buffer.clone() for name, buffer in passes.working.named_buffers()}
+def _state(passes: Passes) -> State:
+    buffers = {name: buffer.clone() for name, buffer in passes.working.named_buffers()}
+    return [layer.training for layer in passes.model.modules()], buffers
 
 
-def _set_buffers(passes: Passes, values: Mapping[str, Tensor]) -> None:
-    for name, buffer in passes.working.named_buffers():
-        buffer.data = values[name].clone()
+@contextmanager
+def _rewound(passes: Passes, before: State) -> Iterator[None]:
+    def restore(modes: list[bool], buffers: dict[str, Tensor]) -> None:
+        for layer, mode in zip(passes.model.modules(), modes, strict=True):
+            layer.training = mode
+        for name, buffer in passes.working.named_buffers():
+            buffer.data = buffers[name].clone()
+
+    now = _state(passes)
+    restore(*before)
+    yield
+    restore(*now)
 
 
 class _Linked(torch.autograd.Function):

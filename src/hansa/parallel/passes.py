@@ -9,15 +9,15 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from hansa import randomness, tree
+from hansa import randomness
 from hansa.errors import InputError
 from hansa.parallel import layers, sharding
 from hansa.parallel.norms import SharedNorms
-from hansa.parallel.pieces import Call, Output, Piece, tensors_in
+from hansa.parallel.pieces import Call, Output, Piece, are_alike, mapped, tensors_in
 from hansa.parallel.ranks import AXES, Ranks, own_device
 from hansa.parallel.settings import Parallel
 
-# Takes the model's outputs for a piece. Gives what to report, which for a backward pass is the scalar to differentiate.
+# Takes what has been found for a piece, and takes it further.
 Finish: TypeAlias = Callable[[Any, Piece], Any]
 
 
@@ -41,25 +41,29 @@ class Passes:
             for part in called:
                 part.forward = torch.compile(part.forward, backend=parallel.backend)
 
-    def run(self, call: Call, key: int, finish: Finish, *, backward: bool) -> tuple[Any, list[Output]]:
-        """Gives the first piece's result, for its structure, and the joined tensors."""
+    def run(self, call: Call, key: int, finish: Finish, scalar: Finish | None = None) -> tuple[Any, list[Output]]:
+        """Gives the first piece's result, for its structure, and the joined tensors.
+
+        `finish` makes a piece's result from the model's outputs. `scalar` makes from that what to differentiate.
+        """
         stage, replica = self.groups["stage"], self.groups["data"]
         most = 1 if stage.size() == 1 else self.parallel.micro_batches or 4 * stage.size()
         pieces = call.pieces(replica.size(), most)
         own, results, mean = pieces[replica.rank()], {}, self.parallel.gradients_mean
 
         def finish_piece(number: int, found: Any) -> Tensor:
-            result = finish(tree.map(sharding.undivided, found), own[number])
-            results[number] = tree.map(_reported, result)
-            return result * own[number].weight(mean=mean) if backward else torch.zeros(())
+            result = finish(mapped(sharding.undivided, found), own[number])
+            results[number] = mapped(_reported, result)
+            return scalar(result, own[number]) if scalar else torch.zeros(())
 
         self._norms.counts = own[0].share > 0
         modes = dict(self.model.named_modules())
         for name, layer in self.working.named_modules():
             layer.training = modes.get(name, self.model).training
         key = randomness.derive(key, stage.rank(), replica.rank())  # the ranks of a replica must draw the same masks
-        with randomness.borrowed_globals(key, self.device), torch.set_grad_enabled(backward):
-            self._pass(call, [call.part(call.tensors, p, self.device) for p in own], finish_piece, backward=backward)
+        with randomness.borrowed_globals(key, self.device):
+            inputs = [call.part(call.tensors, piece, self.device) for piece in own]
+            self._pass(call, inputs, finish_piece, backward=scalar is not None)
         found = self._of_replicas([results[number] for number in sorted(results)])
         in_order = [piece for of_replica in pieces for piece in of_replica]
         return found[0], [Output.joined(parts, in_order, mean) for parts in zip(*map(tensors_in, found), strict=True)]
@@ -87,9 +91,10 @@ class Passes:
     def _of_replicas(self, own: list[Any]) -> list[Any]:
         """Gives every piece's result. The last stage has them, and alike on all ranks of a replica."""
         last, width = [found for found in self.ranks.collect(own) if found], self.groups["tensor"].size()
+        if not tensors_in(last):
+            raise InputError("on several devices a model must return tensors, alone or in tuples, dicts or dataclasses")
         for rank, found in enumerate(last):
-            pairs = zip(tensors_in(found), tensors_in(last[rank - rank % width]), strict=True)
-            if rank % width and not all(a.shape == b.shape and a.allclose(b, 1e-3, 1e-5, True) for a, b in pairs):
+            if rank % width and not all(map(are_alike, tensors_in(found), tensors_in(last[rank - rank % width]))):
                 raise InputError("the ranks of a replica have different outputs; end on `rowwise` or `colwise_whole`")
         return [result for found in last[::width] for result in found]
 
@@ -110,6 +115,6 @@ def summed(own: list[Tensor | None], like: Sequence[Tensor], group: dist.Process
 
 
 def _reported(leaf: Any) -> Any:
-    if sharding.is_weight(leaf):
-        return nn.Parameter(sharding.plain(leaf), requires_grad=False)
-    return sharding.plain(leaf) if isinstance(leaf, Tensor) else leaf
+    if not isinstance(leaf, Tensor):  # an object, such as a cache of attention, would be one piece's alone
+        return leaf if isinstance(leaf, int | float | str) else None
+    return nn.Parameter(sharding.plain(leaf), requires_grad=False) if sharding.is_weight(leaf) else sharding.plain(leaf)

@@ -1,9 +1,11 @@
 """A whole batch, cut by rows among replicas and micro-batches, and its outputs put together again."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from itertools import accumulate
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -39,7 +41,7 @@ class Call:
     def outline(self) -> str:
         """Is the same for calls that differ only in their tensors' values."""
         return repr(
-            tree.map(lambda x: (x.shape, x.dtype, x.requires_grad) if isinstance(x, Tensor) else x, self._arguments)
+            mapped(lambda x: (x.shape, x.dtype, x.requires_grad) if isinstance(x, Tensor) else x, self._arguments)
         )
 
     def pieces(self, replicas: int, most: int) -> list[list[Piece]]:
@@ -62,7 +64,7 @@ class Call:
                 return leaf
             return (leaf[piece.rows] if leaf.shape[:1] == (self.rows,) else leaf).to(device, copy=True)
 
-        return tree.map(cut, value)
+        return mapped(cut, value)
 
     def with_tensors(self, tensors: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return refilled(self._arguments, tensors)
@@ -88,7 +90,13 @@ class Output:
         real = [(part, piece) for part, piece in zip(parts, pieces, strict=True) if piece.share]
         if all(part.shape[:1] == (piece.rows.stop - piece.rows.start,) for part, piece in real):
             return cls(torch.cat([part for part, _ in real]), True, False)
-        mean = mean or parts[0].numel() != 1
+        if parts[0].numel() != 1:
+            if not all(are_alike(part, parts[0]) for part, _ in real):
+                raise InputError(
+                    f"an output of shape {list(parts[0].shape)} for {pieces[0].rows.stop} rows cannot be joined with "
+                    "the others' outputs; on several devices, give it the rows along its first axis"
+                )
+            return cls(parts[0], False, True)
         if not parts[0].is_floating_point():
             return cls(parts[0] if mean else torch.stack([part for part, _ in real]).sum(0), False, mean)
         return cls(torch.stack([part * piece.weight(mean=mean) for part, piece in real]).sum(0), False, mean)
@@ -99,11 +107,39 @@ class Output:
         return (part * gradient.to(part.device)).sum() * piece.weight(mean=self.mean)
 
 
+def are_alike(first: Tensor, second: Tensor) -> bool:
+    """Allows for the rounding of another device."""
+    return first.shape == second.shape and first.allclose(second, 1e-3, 1e-5, equal_nan=True)
+
+
+def mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    """Is `tree.map`, but also opens the records that models return, such as those of Hugging Face."""
+
+    def opened(leaf: Any) -> Any:
+        if isinstance(leaf, dict):
+            record = copy.copy(leaf)
+            for name, part in leaf.items():
+                record[name] = mapped(function, part)
+            return record
+        if isinstance(leaf, SimpleNamespace):
+            return SimpleNamespace(**mapped(function, vars(leaf)))
+        return tree.update(leaf, **mapped(function, tree.to_dict(leaf))) if is_dataclass(type(leaf)) else function(leaf)
+
+    return tree.map(opened, value)
+
+
 def tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree.flatten(value) if isinstance(leaf, Tensor)]
+    leaves = []
+
+    def noted(leaf: Any) -> Any:
+        leaves.append(leaf)
+        return leaf
+
+    mapped(noted, value)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
 def refilled(template: Any, tensors: Sequence[Any]) -> Any:
     """Undoes `tensors_in`."""
     given = iter(tensors)
-    return tree.pack_as(template, [next(given) if isinstance(x, Tensor) else x for x in tree.flatten(template)])
+    return mapped(lambda leaf: next(given) if isinstance(leaf, Tensor) else leaf, template)

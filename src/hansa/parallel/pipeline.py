@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, fx, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+from torch.fx.immutable_collections import immutable_dict, immutable_list
 
+from hansa import tree
 from hansa.errors import InputError
 from hansa.parallel import layers
 from hansa.parallel.pieces import Call
@@ -94,10 +96,19 @@ class _Stage(nn.Module):
         for node in self.nodes:
             values[node] = interpreter.run_node(node)
         if self.nodes[-1].op == "output":
-            return finish(int(number), values[self.nodes[-1]]).reshape(1)
+            return finish(int(number), _thawed(values[self.nodes[-1]])).reshape(1)
         if odd := [node.name for node in self.sent if not isinstance(values[node], Tensor)]:
             raise InputError(f"only tensors can pass between pipeline stages, and `{odd[0]}` is none")
         return tuple(values[node].contiguous() for node in self.sent)
+
+
+def _thawed(value: Any) -> Any:
+    """torch.fx gives lists and dicts as frozen kinds of its own."""
+    if isinstance(value, immutable_dict):
+        return {name: _thawed(part) for name, part in value.items()}
+    if isinstance(value, immutable_list):
+        return list(map(_thawed, value))
+    return tree.map(_thawed, value) if tree.is_container(value) else value
 
 
 def _staged(nodes: Sequence[fx.Node], stages: dict[str, int]) -> dict[fx.Node, int]:

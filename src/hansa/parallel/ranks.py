@@ -61,8 +61,8 @@ class Ranks:
     def collect(self, value: Any) -> list[Any]:
         """Gives every rank's value, in the order of ranks."""
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, self._group)
-        return values
+        dist.all_gather_object(values, cloudpickle.dumps(value), self._group)  # its class may be a script's own
+        return list(map(pickle.loads, values))
 
     def mesh(self, device: torch.device, shape: tuple[int, int, int]) -> DeviceMesh:
         # `init_device_mesh` would give its groups PyTorch's timeout, not ours.

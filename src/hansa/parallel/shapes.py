@@ -14,6 +14,7 @@ from hansa.parallel.settings import Factors, Parallel
 
 
 def needs_expansion(parallel: Parallel) -> bool:
+    """Says whether a model in an auto mode takes more than one device loads."""
     return parallel.is_auto and parallel.strategy != "full_batch"
 
 

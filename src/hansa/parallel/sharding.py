@@ -13,9 +13,9 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, Placement, Replicate, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
-from hansa import tree
 from hansa.errors import InputError
 from hansa.parallel import layers
+from hansa.parallel.pieces import mapped
 from hansa.parallel.planner import is_large
 from hansa.parallel.ranks import Ranks
 from hansa.parallel.settings import Parallel
@@ -169,4 +169,4 @@ def _without_views(unit: nn.Module, _: Any, output: Any) -> Any:
         is_view = leaf._base is not None or leaf.untyped_storage().data_ptr() in doomed
         return _in_place_of(leaf, leaf.clone()) if is_view else leaf
 
-    return tree.map(safe, output)
+    return mapped(safe, output)

@@ -41,7 +41,7 @@ class Spread:
         self.places = self._passes.places
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Gives a whole batch's outputs, which autograd can differentiate."""
+        """Gives a whole batch's outputs, which autograd can differentiate once, or again with `retain_graph`."""
         return self.linked(Call(args, kwargs))[0]
 
     def enter(self, *loaded: Any) -> list[Tensor]:
@@ -107,13 +107,20 @@ class Spread:
         key = self.ranks.share(int(torch.randint(2**62, ()))) if key is None else key
         return linking.linked(self._passes, call, key, finish)
 
+    @torch.no_grad()
     def outputs(self, call: Call, key: int, finish: Finish = _unchanged) -> Any:
-        first, outputs = self._passes.run(call, key, finish, backward=False)
+        first, outputs = self._passes.run(call, key, finish)
         return refilled(first, [output.value for output in outputs])
 
+    @torch.enable_grad()
     def backward(self, call: Call, key: int, loss: Finish) -> Tensor:
         """Sets the parameters' gradients from each piece's own loss, in one pass. Gives the batch's loss."""
-        _, [total] = self._passes.run(call, key, lambda found, piece: loss(found, piece).reshape(()), backward=True)
+        _, [total] = self._passes.run(
+            call,
+            key,
+            lambda found, piece: loss(found, piece).reshape(()),
+            lambda value, piece: value * piece.weight(mean=self.parallel.gradients_mean),
+        )
         for name, gradient in self._passes.gradients().items():
             self.model.get_parameter(name).grad = gradient
         return total.value

@@ -17,7 +17,7 @@ from hansa.files import PathLike
 from hansa.local.descent import ELEMENTWISE
 from hansa.parallel import Parallel, Spread, layers, planner, shapes
 from hansa.parallel.leading import leader
-from hansa.parallel.pieces import Call
+from hansa.parallel.pieces import Call, tensors_in
 from hansa.parallel.sharding import plain
 from hansa.randomness import CPU
 from hansa.vertical.gradients import Backward, Gradients, Keyed, Tensors
@@ -49,9 +49,7 @@ class Share:
 
         def run(*tensors: Tensor) -> Any:
             result, outputs = self.spread.linked(Call(tensors[:-1] if with_loss else tensors, {}))
-            weights.extend(
-                found for found, about in zip(tree.flatten(result), outputs, strict=False) if about.is_weight
-            )
+            weights.extend(found for found, about in zip(tensors_in(result), outputs, strict=True) if about.is_weight)
             return self._loss_fn(result, tensors[-1]) if with_loss and self._loss_fn else result
 
         with torch.set_grad_enabled(learns), nullcontext() if learns else buffers_kept(self.spread.model):
