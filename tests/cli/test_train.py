@@ -185,9 +185,9 @@ def test_help_does_not_import_pytorch():
 
 
 def test_a_column_of_measurements_is_not_lost_as_an_id(tmp_path):
-    rows = [{"year": 1920 + n, "serial": n, "level": n * 1.5 if n % 5 else "<5", "sick": n > 40} for n in range(100)]
+    rows = [{"year": 1920 + n, "serial": n, "level": n * 1.5 if n % 5 else "low", "sick": n > 40} for n in range(100)]
     train = "train", write(tmp_path / "lab.csv", rows), "--label", "sick", "--rounds", 1, "--out"
-    assert_refused(hansa(*train, tmp_path / "refused"), "level", "<5")
+    assert_refused(hansa(*train, tmp_path / "refused"), "level", "low")
     for run, options, expected in (("a", [], ["year"]), ("b", ["--use", "serial"], ["year", "serial"])):
         result_of(*train, tmp_path / run, "--ignore", "level", *options)
         names = Preparation.from_json((tmp_path / run / "preparation.json").read_text()).feature_names

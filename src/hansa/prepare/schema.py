@@ -46,7 +46,7 @@ class _Report:
 
     @property
     def kind(self) -> str:
-        return "text" if self.profile.kind == "mixed" else self.profile.kind
+        return {"mixed": "text", "bounded": "number"}.get(self.profile.kind, self.profile.kind)
 
 
 def settle(survey: United, columns: Columns, site_name: Callable[[int], str]) -> Schema:
@@ -59,7 +59,7 @@ def settle(survey: United, columns: Columns, site_name: Callable[[int], str]) ->
         if column_key(name) not in by_key:
             raise InputError(f"no site has the column {quoted(name)} that --ignore names{_hint(name, by_key)}")
     label = _label(by_key[column_key(columns.label)], columns)
-    features, notices = [], []
+    features, notices = [], _bounds_notices(by_key[column_key(columns.label)])
     for key in sorted(by_key.keys() - columns.unused_keys - {column_key(columns.label)}):
         reports = by_key[key]
         if reason := _why_left_out(reports):
@@ -67,10 +67,17 @@ def settle(survey: United, columns: Columns, site_name: Callable[[int], str]) ->
             continue
         _require_everywhere(by_key, _name(reports), sites, None)
         features.append(_field(reports, _feature_kind(reports)))
+        notices += _bounds_notices(reports)
         if mixing := [report.site for report in reports if report.profile.kind == "mixed"]:
             where = list_sites(mixing)
             notices.append(f"column {quoted(_name(reports))} mixes numbers and text at {where}; all are categories")
     return Schema(label, tuple(features), tuple(notices))
+
+
+def _bounds_notices(reports: list[_Report]) -> list[str]:
+    if not (sites := [report.site for report in reports if report.profile.kind == "bounded"]):
+        return []
+    return [f"column {quoted(_name(reports))} has bounds at {list_sites(sites)}; one such as <5 counts as 5"]
 
 
 def list_sites(sites: Iterable[str]) -> str:

@@ -23,7 +23,7 @@ class Profile(NamedTuple):
     """One column at one site. It travels with the number of its filled cells."""
 
     name: str
-    kind: str  # number, date, text, mixed, vague, empty or unused
+    kind: str  # number, date, text, bounded, mixed, vague, empty or unused
     variety: str = "many"  # few, many, or unique: like ids and free text
 
 
@@ -44,7 +44,9 @@ def survey(table: Table, columns: Columns) -> Entries:
 
 def _label_profile(column: Column) -> Profile:
     cells = _cells(column)
-    kind = "text" if column.kind == "empty" else column.kind
+    kind: str = "text" if column.kind == "empty" else column.kind
+    if kind == "number" and _has_bounds(column):
+        kind = "bounded"
     return Profile(column.name, kind, _variety(cells, unique=_mostly_distinct(cells)))
 
 
@@ -52,17 +54,24 @@ def _feature_profile(column: Column, is_wanted: bool) -> Profile:
     cells = _cells(column)
     if column.kind == "date":
         return Profile(column.name, "date")
+    if _has_bounds(column) and (_feature_kind(column) == "number" or column.as_numbers.values.n_unique() > FEW_VALUES):
+        return Profile(column.name, "bounded")
     if column.kind == "number":
         unique = _are_whole(cells) and (_is_named_id(column, cells) or _is_serial(cells))
-    elif _is_censored(column, cells):
+    elif _is_measured(column, cells):
         return Profile(column.name, "number")  # so that its first word is refused, and the column not silently lost
     else:
         unique = _mostly_distinct(cells) or _is_named_id(column, cells)
     return Profile(column.name, _feature_kind(column), _variety(cells, unique=unique and not is_wanted))
 
 
-def _is_censored(column: Column, cells: pl.Series) -> bool:
-    """Whether it holds measurements, and a word or two such as "<5"."""
+def _has_bounds(column: Column) -> bool:
+    """Whether it holds numbers, some of them given as bounds such as "<5"."""
+    return column.as_measures.nearly_all and column.as_measures.strays < column.as_numbers.strays
+
+
+def _is_measured(column: Column, cells: pl.Series) -> bool:
+    """Whether it holds measurements, and a word or two such as "low"."""
     words = column.text.filter(column.as_numbers.values.is_null()).drop_nulls()
     is_measured = column.as_numbers.share > 0.5 and _mostly_distinct(cells) and not _is_named_id(column, cells)
     return is_measured and words.n_unique() <= 3

@@ -1,7 +1,7 @@
 """A column of the user's text, and its views as numbers, dates and categories."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -16,6 +16,7 @@ Kind = Literal["number", "date", "text", "empty"]
 
 NEARLY_ALL = 0.9
 _TEXT = pl.col("text")
+_BOUND = r"^[<>≤≥]=?\s*([-+]?[0-9.,])"
 # Longer runs of digits are codes that a float would merge, and 12e34 is more often a hash than a number.
 _NUMERAL = r"^[+-]?(?:[0-9]{1,15}|[0-9]*[.,][0-9.,]*(?:e[+-]?[0-9]+)?|[0-9]+e[+-][0-9]+)$"
 
@@ -76,8 +77,8 @@ class Column:
         return "date" if self.as_dates.nearly_all else "text"
 
     def numbers(self) -> pl.Series:
-        """Finite float64 values, with 12% as 0.12."""
-        return self._complete(self.as_numbers, "a number", "which mark is the decimal one: --decimal , or --decimal .")
+        """Finite float64 values, with 12% as 0.12, and a bound such as <5 as 5."""
+        return self._complete(self.as_measures, "a number", "which mark is the decimal one: --decimal , or --decimal .")
 
     def dates(self) -> pl.Series:
         """Float64 days since 1970, with times as fractions."""
@@ -97,7 +98,7 @@ class Column:
 
     @cached_property
     def as_numbers(self) -> Reading:
-        """What `numbers` would find, without raising."""
+        """The cells that are numbers as they stand."""
         plain = read_plain(self.text)
         doubtful = self.text.is_not_null() & plain.is_null()
         grouped = self.text.str.contains(THOUSANDS_POINT).fill_null(False)
@@ -108,6 +109,13 @@ class Column:
         rivals = rival_numbers(self.text.filter(doubtful).unique().to_frame("text"))
         cells = self._settle(rivals, DECIMALS, self.conventions.number)
         return self._reading(cells.with_columns(value=pl.when(doubtful).then("value").otherwise(plain)))
+
+    @cached_property
+    def as_measures(self) -> Reading:
+        """What `numbers` would find, without raising. Bounds have no say in `kind`, as <50 and >=50 are categories."""
+        if not (self.as_numbers.strays and self.text.str.contains(_BOUND).any()):
+            return self.as_numbers
+        return replace(self, spelled=self.spelled.str.replace(_BOUND, "${1}")).as_numbers
 
     @cached_property
     def as_dates(self) -> Reading:
