@@ -42,6 +42,9 @@ class Population:
         self.clients, self.chunk = copy.copy(clients) if self.is_in_memory else clients, chunk
         self._sizes = np.full((len(clients) if self.is_in_memory else 1, 2), -1, np.int64)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _sizes=state["_sizes"].copy())  # a Ray worker gets arrays as read-only views
+
     def __len__(self) -> int:
         return len(self.clients)
 
