@@ -54,12 +54,12 @@ def made_up_parties(rows=24_000):
 
 
 def encrypted_tree(features, labels, depth=3, bins=64):
-    job = SecureBoost("binary", trees=Trees(depth=depth, bins=bins))
+    job = SecureBoost(task="binary", trees=Trees(depth=depth, bins=bins))
     plain = job.run(features, labels, 1)
     wall, cpu = time.perf_counter(), cpu_time()
     encrypted = job.run(features, labels, 1, protocols=True)
     wall, cpu = time.perf_counter() - wall, cpu_time() - cpu
-    torch.testing.assert_close(encrypted.parts, plain.parts, rtol=0, atol=0)
+    torch.testing.assert_close(encrypted.model.parts, plain.model.parts, rtol=0, atol=0)
     return {
         "rows": len(labels),
         "depth": depth,

@@ -5,9 +5,9 @@ from functools import partial
 import torch
 
 from hansa.boosting import Trees
-from hansa.boosting.vertical import Rows
 from hansa.metrics import Task
 from hansa.vertical.rounds import Schedule, run_rounds
+from hansa.vertical.rows import Rows
 from hansa.wire.memory import in_memory
 
 BINARY, MULTI, REGRESSION = Task("binary", 2), Task("multi", 3), Task("regression", 0)

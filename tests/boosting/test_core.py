@@ -76,13 +76,13 @@ def test_bins_hold_about_equal_shares_at_any_scale_and_a_spike_takes_only_one():
 
 def test_few_values_are_parted_halfway_whatever_their_sign_or_size():
     values = np.array([-np.inf, -2.5, -0.0, 0.0, 1, 1 + 2**-23, 7, np.inf, np.nan], np.float32).repeat(5)
-    edges = quantiles.find_edges(np.stack([values, values * np.nan, np.ones_like(values)], axis=1), 8)
+    edges = quantiles.find_edges(np.stack([values, values * np.nan, np.ones_like(values)], axis=1), [8] * 3)
     assert edges[0, 1:5].tolist() == [-1.25, 0.5, 1, 4] and np.isfinite(edges).sum(1).tolist() == [6, 0, 0]
 
 
 def test_a_value_that_few_rows_hold_is_not_narrowed_down():
     x = np.array([[1.0]] * 50 + [[123456.0]] * 4, np.float32)
-    assert np.array_equal(quantiles.find_edges(x, 4), quantiles.find_edges(np.where(x > 1, x * 2, x), 4))
+    assert np.array_equal(quantiles.find_edges(x, [4]), quantiles.find_edges(np.where(x > 1, x * 2, x), [4]))
 
 
 def test_each_candidates_sums_are_those_of_the_rows_that_its_split_sends_left():

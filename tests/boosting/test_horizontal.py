@@ -10,8 +10,9 @@ from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostin
 from sklearn.metrics import log_loss, roc_auc_score
 
 import hansa
-from hansa.boosting import Boosting, Forest, Trees
+from hansa.boosting import Boosting, Forest, Trees, answers
 from hansa.metrics import Task
+from hansa.prepare.limits import MAX_CATEGORIES
 from hansa.stop import Patience
 
 TASKS = {"binary": "binary", "multi": Task("multi", 3), "regression": "regression"}
@@ -79,6 +80,42 @@ def test_real_sites_end_with_the_simulations_trees(tmp_path, secure):
     for site in (future.result(60) for future in joined.values()):
         assert_same(site.model, simulated.model)
         assert site.scores["validation"].pooled["loss"].rows == 50
+
+
+@pytest.mark.parametrize("secure", [False, True])
+def test_a_site_whose_histograms_have_another_shape_is_left_out(tmp_path, monkeypatch, secure):
+    job, names = job_for(secure=secure), ("east", "north", "south", "west")
+    data, honest = dict(zip(names, by_label(*rows(), (100, 300, 200, 300)), strict=True)), answers.node_histograms
+
+    def faulty(slots, *others):
+        return honest(slots, *others)[..., slots.shape[1] == 100 :]
+
+    monkeypatch.setattr(answers, "node_histograms", faulty)
+    federation = Federation(tmp_path, names)
+    joined = federation.join(job, data)
+    (record,) = job.run(federation.coordinator(quorum=3), 1).history
+    assert (list(record.absent), record.examples, record.skipped) == (["east"], 800, None)
+    for future in joined.values():
+        future.result(60)
+
+
+def test_a_record_has_the_bytes_of_a_sites_histograms():
+    x = torch.cartesian_prod(torch.arange(2.0), torch.arange(3.0)).repeat(20, 1)
+    job = Boosting(task="regression", features=2, trees=Trees(depth=2))
+    nodes, slots = 1 + 1, (2 + 1) + (3 + 1)
+    assert job.run(hansa.Simulator([(x, x.sum(1))] * 2), 1).history[0].bytes_sent == 24 * nodes * slots + 8
+
+
+def test_each_of_a_tables_categories_has_a_bin_however_few_numbers_have():
+    x = torch.arange(float(MAX_CATEGORIES)).repeat(10)[:, None]
+    job = Boosting(task="binary", features=1, categorical=[0], trees=Trees(depth=1, bins=4))
+    assert roc_auc_score(x == 77, job.run(hansa.Simulator([(x, x == 77)]), 1).model(x)) == 1
+
+
+def test_a_label_that_no_output_could_hold_is_refused():
+    x, y = rows("regression")
+    with pytest.raises(hansa.InputError, match="beyond 1e"):
+        job_for("regression").run(hansa.Simulator([(x, y * 1e200)]), 1)
 
 
 def test_a_secure_job_sends_nothing_but_sums_and_their_shapes():

@@ -80,7 +80,7 @@ def test_the_manifest_lists_every_message_of_an_encrypted_run_and_no_plain_gradi
     assert unlisted(wires[True], flows) == set()
     assert unlisted(wires[False], flows) == {"plain gradients", "plain sums"}
     features, labels = two_parties()
-    parts = JOB.run(features, labels, 1).parts
+    parts = JOB.run(features, labels, 1).model.parts
     scoring = {name: partial(predict, lead="bank", part=parts[name], features=features[name]) for name in parts}
     assert unlisted(overheard(partial(in_memory, scoring)), prediction_flows("bank", ["shop"])) == set()
     fullest = Parcel({"is": "encrypted gradients", "values": torch.empty(2**22, dtype=torch.uint8)})
@@ -101,7 +101,9 @@ def test_candidates_are_shuffled_whatever_the_seeds():
 def test_scoring_asks_a_partner_only_about_rows_at_its_own_splits():
     x = torch.cartesian_prod(torch.arange(2.0), torch.arange(2.0)).repeat(10, 1)
     features = {"bank": x[:, :1], "shop": x[:, 1:]}
-    parts = SecureBoost(REGRESSION, trees=replace(JOB.trees, l2=0)).run(features, x[:, 0] * (10 + x[:, 1]), 1).parts
+    parts = (
+        SecureBoost(REGRESSION, trees=replace(JOB.trees, l2=0)).run(features, x[:, 0] * (10 + x[:, 1]), 1).model.parts
+    )
     scoring = {name: partial(predict, lead="bank", part=parts[name], features=features[name]) for name in parts}
     heard = overheard(partial(in_memory, scoring))
     assert [(asked >= 0).tolist() for asked in values(heard, "rows at splits")] == [
@@ -112,11 +114,12 @@ def test_scoring_asks_a_partner_only_about_rows_at_its_own_splits():
 
 
 @pytest.mark.parametrize("task", [BINARY, REGRESSION], ids=["binary", "regression"])
-def test_no_field_of_a_packed_sum_overflows(task):
+@pytest.mark.parametrize("rows", [1, 128, 2**31])
+def test_no_field_of_a_packed_sum_overflows(task, rows):
     objective = Objective(task)
-    packing, most = Packing(objective, 128), [objective.most_gradient, objective.most_hessian]
-    low, high = (sum(packing.pack(np.array([[sign * most[0], most[1]]] * 128).T)) for sign in (-1, 1))
-    expected = [[128 * most[0], 128 * most[1], 128], [-128 * most[0], 128 * most[1], 128], [0, 0, 0]]
+    packing, most = Packing(objective, rows), [objective.most_gradient, objective.most_hessian]
+    low, high = (rows * packing.pack(np.array([[sign * most[0]], [most[1]]]))[0] for sign in (-1, 1))
+    expected = [[rows * most[0], rows * most[1], rows], [-rows * most[0], rows * most[1], rows], [0, 0, 0]]
     assert packing.unpack([high | low << packing.width], 3).T.tolist() == expected
 
 

@@ -60,6 +60,10 @@ def test_the_fixed_base_generates_the_whole_group():
         assert sympy.n_order(prime.root, prime.value) == prime.value - 1
 
 
+def test_the_fixed_bases_cannot_be_guessed(key):
+    assert min(key.p.root, key.q.root) > 2**900
+
+
 def test_every_ciphertext_has_fresh_randomness_modulo_both_primes(key):
     ciphertexts = key.public.read(key.encrypt([7] * 200) + key.encrypt([7] * 200))
     for prime in (key.p.value, key.q.value):

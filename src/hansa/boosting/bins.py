@@ -1,15 +1,16 @@
 """Features as bins, and the splits that those allow."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hansa.boosting.forest import Splits
 from hansa.boosting.quantiles import Matrix, find_edges
+from hansa.boosting.settings import bins_by_feature
 from hansa.kernels.histograms import Integers
 
 
@@ -35,9 +36,9 @@ class Bins:
     categorical: tuple[int, ...] = ()
 
     @classmethod
-    def of(cls, x: Matrix, bins: int, categorical: Iterable[int] = ()) -> Self:
+    def of(cls, x: Matrix, bins: int, categorical: Sequence[int] = ()) -> Self:
         """Bins rows that are in one place, as sites would that hold them together."""
-        return cls(find_edges(x, bins), tuple(categorical))
+        return cls(find_edges(x, bins_by_feature(bins, x.shape[1], categorical)), tuple(categorical))
 
     @cached_property
     def starts(self) -> Integers:
@@ -107,7 +108,7 @@ class Bins:
         return lows
 
 
-def left_sums(histograms: NDArray[Any], candidates: Candidates) -> NDArray[Any]:
+def left_sums(histograms: Integers, candidates: Candidates) -> Integers:
     """Turns sums by slot [..., size] into the sums of the rows that each candidate sends left [..., candidates]."""
     running = np.zeros((*histograms.shape[:-1], histograms.shape[-1] + 1), histograms.dtype)
     np.cumsum(histograms, axis=-1, out=running[..., 1:])  # if it wraps around, differences are right all the same

@@ -54,6 +54,11 @@ class Splits(NamedTuple):
         return [Splits._make(field[..., span].ravel() for field in self) for span in spans]
 
 
+def root_positions(trees: int, rows: int) -> Integers:
+    """Gives each row's node in each tree [trees, rows]."""
+    return np.broadcast_to(np.arange(trees)[:, None], (trees, rows)).copy()
+
+
 Tensors = dict[str, Tensor]
 TREES = (*Splits._fields, "leaves")
 
@@ -79,7 +84,7 @@ def margins_of(trees: Mapping[str, Tensor], x: Matrix, start: int = 0) -> Floats
     margins, step = np.zeros((width, len(x))), max(_PAIRS // max(rounds * width, 1), 16)
     for first in range(0, len(x) if rounds else 0, step):
         rows = np.ascontiguousarray(x[first : first + step])
-        positions = np.arange(rounds * width).repeat(len(rows)).reshape(-1, len(rows))
+        positions = root_positions(rounds * width, len(rows))
         for splits in levels:
             positions = splits.descend(rows, positions)
         margins[:, first : first + step] = leaves.take(positions).reshape(rounds, width, -1).sum(0, np.float64)

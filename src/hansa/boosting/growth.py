@@ -4,9 +4,9 @@ A level's nodes are numbered through all the trees, and the children of node i a
 split passes its rows to the right, and its weight to both children.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,19 +37,17 @@ class Level:
     def roots(cls, trees: Trees, totals: Integers) -> Self:
         return cls(trees, np.arange(totals.shape[1]), totals, leaf_weights(totals, trees))
 
-    @property
+    @cached_property
     def wanted(self) -> Integers:
         """The nodes whose histograms must be added up: the smaller of each pair."""
         return self.nodes if self.parents is None else self.nodes[self._smaller]
 
-    def completed(
-        self, built: NDArray[Any], above: NDArray[Any] | None, subtract: Callable[[Any, Any], Any] = np.subtract
-    ) -> NDArray[Any]:
+    def completed(self, built: Integers, above: Integers | None) -> Integers:
         """Gives sums [:, nodes, ...] from those of the `wanted` nodes and of the level above."""
         if self.parents is None or above is None:
             return built
         sums = np.empty((len(built), len(self.nodes), *built.shape[2:]), built.dtype)
-        sums[:, self._smaller], sums[:, self._smaller ^ 1] = built, subtract(above[:, self.parents], built)
+        sums[:, self._smaller], sums[:, self._smaller ^ 1] = built, above[:, self.parents] - built
         return sums
 
     def below(self, choice: Choice) -> Self:
@@ -61,15 +59,10 @@ class Level:
         weights[nodes] = leaf_weights(totals, self.trees)
         return replace(self, nodes=nodes, totals=totals, weights=weights, parents=parents)
 
-    @property
+    @cached_property
     def _smaller(self) -> Integers:
         rows = self.totals[2]
         return np.arange(0, len(rows), 2) + (rows[1::2] < rows[::2])
-
-
-def root_positions(width: int, rows: int) -> Integers:
-    """Gives each row's node in each tree [width, rows]."""
-    return np.arange(width).repeat(rows).reshape(width, rows)
 
 
 def node_histograms(

@@ -13,9 +13,9 @@ from hansa.boosting import quantiles
 from hansa.boosting.bins import Bins
 from hansa.boosting.forest import Forest, Tensors, read_forest
 from hansa.boosting.objectives import Objective
-from hansa.boosting.round import Horizontal, received
+from hansa.boosting.round import Horizontal
 from hansa.boosting.scoring import ForestEvaluator, GrowingNetwork
-from hansa.boosting.settings import Trees
+from hansa.boosting.settings import Trees, bins_by_feature, require_trees
 from hansa.core.cohort import Remote, Runtime
 from hansa.core.computation import Computation, define
 from hansa.core.process import MeasuredProcess
@@ -29,14 +29,13 @@ from hansa.learning.round import DATA
 from hansa.learning.run import Run
 from hansa.learning.sources import Source
 from hansa.local.network import Network
-from hansa.metrics import Task, resolve
+from hansa.metrics import resolve
 from hansa.wire.limits import MAX_UNSIZED
 
 NOT_PRIVATE = "trees cannot train under a privacy budget (--epsilon); leave that out, or choose the model linear or mlp"
 MOST_BYTES = 2**30  # of one sum in a simulation
 
 _SETTINGS = ("task", "features", "categorical", "trees", "seed", "metrics", "secure")
-_TASKS = {"binary": Task("binary", 2), "regression": Task("regression", 0)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,20 +61,15 @@ class Boosting(Job):
                 raise InputError(f"`{setting.name}` is a setting for networks; leave it out for trees")
         require_count("seed", self.seed, least=0)
         require_count("features", self.features)
-        if not isinstance(task := _TASKS.get(str(self.task), self.task), Task):
-            raise InputError(f'`task` must be "binary", "regression" or Task("multi", classes), not {self.task!r}')
-        if not isinstance(self.trees, Trees):
-            raise InputError(f"`trees` must be a hansa.boosting.Trees, not {self.trees!r}")
-        if not all(column in range(self.features) for column in self.categorical):
-            raise InputError(f"`categorical` lists columns by position, 0 to {self.features - 1}")
-        object.__setattr__(self, "task", task)
+        require_trees(self.trees)
+        bins_by_feature(self.trees.bins, self.features, self.categorical)
+        object.__setattr__(self, "task", Objective.of(self.task).task)
         object.__setattr__(self, "categorical", tuple(sorted(set(map(int, self.categorical)))))
         _ = self.process, self._evaluator
 
     @cached_property
     def _boosting(self) -> Horizontal:
-        assert isinstance(self.task, Task)
-        return Horizontal(Objective(self.task), self.features, tuple(self.categorical), self.trees)
+        return Horizontal(Objective.of(self.task), self.features, tuple(self.categorical), self.trees)
 
     @cached_property
     def _network(self) -> Network:
@@ -114,18 +108,20 @@ class Boosting(Job):
 
     def _untrained(self, sites: Runtime) -> Tensors:
         objective, sums = self._boosting.objective, self._sum_labels(sites)
-        origin = objective.origin(received({"sums": sums}, "sums", torch.float64, objective.task.classes or 3))
+        if len(sums) != (objective.task.classes or 3):
+            raise InputError("the sites' sums of labels do not fit the task; use the same version of Hansa everywhere")
+        origin = objective.origin(sums.numpy())
         return dict(Forest.of(self._boosting.empty.state_dict(), origin, [0.0] * self.features).state_dict())
 
     def _edges(self, sites: Runtime) -> Tensor:
-        search = quantiles.Search.begin(self.features, self.trees.bins)
+        search = quantiles.Search.begin(self._boosting.bins)
         for _ in range(quantiles.STEPS):
-            shape = len(cells := search.question), quantiles.PARTS
-            self._require_room(8 * shape[0] * shape[1], sites)
+            cells = search.question
+            self._require_room(8 * len(cells) * quantiles.PARTS, sites)
             total, attendance = self._count_values.run(torch.from_numpy(cells), sites)
             if attendance.absent:
                 raise ClientError(f"finding the bins needs every site, and {', '.join(attendance.absent)} dropped out")
-            search = search.answered(received(total, "counts", torch.int64, *shape))
+            search = search.answered(total["counts"].numpy())
         nodes = self._boosting.objective.width << max(self.trees.depth - 2, 0)
         self._require_room(8 * 3 * nodes * Bins(search.edges).size, sites)
         return torch.from_numpy(search.edges)

@@ -5,7 +5,7 @@ A row's *margins* are the sums of its leaves, one for each tree of a round. Outp
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 import torch
@@ -21,6 +21,8 @@ Floats: TypeAlias = NDArray[np.float64]
 
 UNIT = 2**20
 _MOST_RESIDUAL = 512  # in units of the labels' scale
+_MOST_LABEL = 1e38  # outputs are float32
+_TASKS = {"binary": Task("binary", 2), "regression": Task("regression", 0)}
 
 
 class Origin(NamedTuple):
@@ -39,6 +41,12 @@ class Objective:
     def __post_init__(self) -> None:
         if not self.task.logits or self.task.targets != 1:
             raise InputError("trees give logits, or one number a row; leave `logits` and `targets` out of the task")
+
+    @classmethod
+    def of(cls, given: Task | str) -> Self:
+        if not isinstance(task := _TASKS.get(str(given), given), Task):
+            raise InputError(f'`task` must be "binary", "regression" or Task("multi", classes), not {given!r}')
+        return cls(task)
 
     @property
     def width(self) -> int:
@@ -60,8 +68,8 @@ class Objective:
             raise InputError(f"trees take one label a row, not labels of shape {list(given.shape)}")
         values = given.detach().cpu().flatten().double().numpy()
         if self.task.kind == "regression":
-            if not np.isfinite(values).all():
-                raise InputError("a label is not finite; leave such rows out")
+            if not (abs(values) <= _MOST_LABEL).all():
+                raise InputError(f"a label is not finite, or is beyond {_MOST_LABEL:g}; leave such rows out")
             return values
         if not np.isin(values, np.arange(self.task.classes)).all():
             raise InputError(f"a label is not among the task's classes, 0 to {self.task.classes - 1}")
@@ -104,6 +112,5 @@ class Objective:
             return (torch.from_numpy(margins[0]) - (targets - origin.base[0]) / origin.scale).square()
         logits = torch.from_numpy(margins + origin.base[:, None])
         if self.task.kind == "binary":
-            against = np.where(labels, -1.0, 1.0) * logits[0].numpy()
-            return torch.from_numpy(np.maximum(against, 0) + np.log1p(np.exp(-abs(against))))
+            return -F.logsigmoid(logits[0] * (2 * targets - 1))
         return F.cross_entropy(logits.T, targets, reduction="none")

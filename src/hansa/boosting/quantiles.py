@@ -4,6 +4,7 @@ A float32 is read as a 32-bit key that sorts alike. Each step cuts the fullest c
 rows each part holds. So a frequent value ends in a cell of its own, and sparse stretches stay coarse.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self, TypeAlias
 
@@ -25,24 +26,24 @@ _LARGEST = np.finfo(np.float32).max
 class Search:
     """Each feature's cells that hold rows, in order, as [cells, 3]: the first key, the last key and the count."""
 
-    bins: int
+    bins: Sequence[int]  # the most that each feature may have
     cells: list[Integers]
 
     @classmethod
-    def begin(cls, features: int, bins: int) -> Self:
-        return cls(bins, [np.array([[0, 2**32 - 1, LEAST_ROWS]])] * features)
+    def begin(cls, bins: Sequence[int]) -> Self:
+        return cls(bins, [np.array([[0, 2**32 - 1, LEAST_ROWS]])] * len(bins))
 
     @property
     def question(self) -> Integers:
         """Lists the cells to cut, as [cells, 3]: the feature, the first key and the last key."""
-        ranges = [cells[self._fullest(cells), :2] for cells in self.cells]
+        ranges = [cells[_fullest(cells, bins), :2] for cells, bins in zip(self.cells, self.bins, strict=True)]
         return np.column_stack([np.repeat(np.arange(len(ranges)), [*map(len, ranges)]), np.concatenate(ranges)])
 
     def answered(self, counts: Integers) -> Self:
         """Takes the sum over all sites of `count_parts`."""
         refined, used = [], 0
-        for cells in self.cells:
-            bounds = _bounds(cells[cut := self._fullest(cells), :2])
+        for cells, bins in zip(self.cells, self.bins, strict=True):
+            bounds = _bounds(cells[cut := _fullest(cells, bins), :2])
             parts = np.stack([bounds[:, :-1], bounds[:, 1:] - 1, counts[used : used + len(cut)]], axis=2).reshape(-1, 3)
             joined = np.concatenate([np.delete(cells, cut, axis=0), parts[parts[:, 2] > 0]])
             refined.append(joined[np.argsort(joined[:, 0])])
@@ -52,18 +53,13 @@ class Search:
     @property
     def edges(self) -> Matrix:
         """Gives each bin's largest value [features, bins - 1], in the gap before the next. Infinity pads a row."""
-        edges = np.full((len(self.cells), self.bins - 1), np.inf, np.float32)
-        for row, cells in zip(edges, self.cells, strict=True):
-            ends = _ends_of_bins(cells[:, 2], self.bins)
+        edges = np.full((len(self.cells), max(self.bins) - 1), np.inf, np.float32)
+        for row, cells, bins in zip(edges, self.cells, self.bins, strict=True):
+            ends = _ends_of_bins(cells[:, 2], bins)
             below, above = _value(cells[ends, 1]), _value(cells[ends + 1, 0])
             middle = (below / 2 + above / 2).astype(np.float32)
             row[: len(ends)] = np.where(middle < above, middle, below)
         return edges
-
-    def _fullest(self, cells: Integers) -> Integers:
-        """A cell of few rows is left whole, so that it says little of their values."""
-        able = np.flatnonzero((cells[:, 0] < cells[:, 1]) & (cells[:, 2] >= LEAST_ROWS))
-        return np.sort(able[np.argsort(-cells[able, 2], kind="stable")[: self.bins]])
 
 
 def count_parts(x: Matrix, question: Integers) -> Integers:
@@ -77,12 +73,18 @@ def count_parts(x: Matrix, question: Integers) -> Integers:
     return counts
 
 
-def find_edges(x: Matrix, bins: int) -> Matrix:
+def find_edges(x: Matrix, bins: Sequence[int]) -> Matrix:
     """Runs the whole search on rows that are in one place."""
-    search = Search.begin(x.shape[1], bins)
+    search = Search.begin(bins)
     for _ in range(STEPS):
         search = search.answered(count_parts(x, search.question))
     return search.edges
+
+
+def _fullest(cells: Integers, count: int) -> Integers:
+    """A cell of few rows is left whole, so that it says little of their values."""
+    able = np.flatnonzero((cells[:, 0] < cells[:, 1]) & (cells[:, 2] >= LEAST_ROWS))
+    return np.sort(able[np.argsort(-cells[able, 2], kind="stable")[:count]])
 
 
 def _ends_of_bins(counts: Integers, bins: int) -> Integers:

@@ -1,6 +1,6 @@
 """Boosting over rows at many sites, as federated computations. All that leaves a site is added up."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,20 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hansa.boosting import quantiles
+from hansa.boosting import answers
 from hansa.boosting.bins import Bins
-from hansa.boosting.forest import Forest, Splits, Tensors, no_trees, origin_of, with_round
-from hansa.boosting.growth import Growth, node_histograms
+from hansa.boosting.forest import Forest, Splits, Tensors, no_trees, with_round
+from hansa.boosting.growth import Growth
 from hansa.boosting.objectives import Objective, Origin
-from hansa.boosting.rows import OnRows, Rows
-from hansa.boosting.settings import MOST_BINS, Trees
+from hansa.boosting.rows import OnRows
+from hansa.boosting.settings import Trees, bins_by_feature
 from hansa.core import operators
 from hansa.core.graph import about
 from hansa.core.operators import COUNTS, INTEGER
 from hansa.core.state import measure, round_number, state
 from hansa.core.types import OpaqueType, TensorType, Type, as_type
 from hansa.core.value import Value, apply
-from hansa.errors import InputError
 from hansa.kernels.histograms import Integers
 from hansa.prepare.reducers import exact_sum
 
@@ -38,6 +37,10 @@ class Horizontal:
     trees: Trees
 
     @property
+    def bins(self) -> list[int]:
+        return bins_by_feature(self.trees.bins, self.features, self.categorical)
+
+    @property
     def empty(self) -> Forest:
         origin = Origin(np.zeros(self.objective.width), 1.0)
         return Forest.of(no_trees(self.objective.width, self.trees.depth), origin, np.zeros(self.features))
@@ -51,102 +54,64 @@ class Horizontal:
         )
 
     def sum_labels(self, data: Value) -> Value:
-        sums = self.on_rows(_label_sums, TensorType(torch.float64, (None,)), data)
+        sums = self.on_rows(answers.label_sums, TensorType(torch.float64, (None,)), data)
         with about("the number of rows of each class, or the sums of the labels and their squares"):
             return exact_sum(sums)
 
     def count_values(self, cells: Value, data: Value) -> Value:
         """One step of the search for the bins."""
-        counts = self.on_rows(_count_values, COUNTS, data, operators.broadcast(cells))
+        counts = self.on_rows(answers.counts, COUNTS, data, operators.broadcast({"cells": cells}))
         with about("the number of each feature's values in the ranges that are asked for"):
-            return operators.tally(counts)
+            return _added(counts, answers.like_counts)
 
     def round(self, data: Value) -> Value:
         """Grows a tree, or one for each class, with an exchange for each level."""
         round_number()
         forest = state("weights", dict(self.empty.state_dict()), type=self.forest_type)
         state("buffers", {})
-        edges = state("edges", torch.full((self.features, self.trees.bins - 1), torch.inf)).value
-        width, known = self.objective.width, operators.broadcast(edges)
+        edges = state("edges", torch.full((self.features, max(self.bins) - 1), torch.inf)).value
+        width, question = self.objective.width, operators.broadcast({"forest": forest.value, "edges": edges})
 
         terms = as_type((TensorType(torch.int64, (width, 2, None)), torch.float64))
-        gradients, loss = self.on_rows(_gradients, terms, data, operators.broadcast(forest.value))
+        gradients, loss = self.on_rows(answers.gradients, terms, data, question)
         with about(f"the training loss, and {_HISTOGRAMS}"):
-            roots = operators.tally(self.on_rows(_root_histograms, COUNTS, data, known, gradients, loss))
-        growth = operators.map(self._begin, roots, edges, returns=_GROWTH)
+            totals = [_added(self.on_rows(answers.roots, COUNTS, data, question, gradients, loss), answers.like_roots)]
+        growth = operators.map(self._begin, totals[0], edges, returns=_GROWTH)
 
         # A secure sum knows the same values again by the question, so two rounds must not ask the same one.
-        grown = operators.broadcast(operators.map(lambda held: len(held["leaves"]), forest.value, returns=INTEGER))
+        grown = operators.map(lambda held: len(held["leaves"]), forest.value, returns=INTEGER)
         for level in range(1, self.trees.depth):
             asked = as_type(([*map(torch.from_numpy, Splits.none(width, 2**level - 1))], _NODES))
-            question = operators.broadcast(operators.map(_question, growth, returns=asked))
-            built = self.on_rows(_level_histograms, COUNTS, data, known, gradients, question, grown)
+            splits, wanted = operators.map(_question, growth, returns=asked)
+            question = operators.broadcast({"splits": splits, "wanted": wanted, "edges": edges, "grown": grown})
             with about(_HISTOGRAMS):
-                growth = operators.map(_deepen, growth, operators.tally(built), returns=_GROWTH)
+                totals.append(
+                    _added(self.on_rows(answers.level, COUNTS, data, question, gradients), answers.like_level)
+                )
+            growth = operators.map(_deepen, growth, totals[-1], returns=_GROWTH)
 
         forest.set(operators.map(_extended, forest.value, growth, returns=self.forest_type))
         measure(splits=operators.map(_count_splits, growth, returns=INTEGER))
-        summary = as_type({"examples": INTEGER, "metrics": {"loss": torch.float64}})
-        return operators.map(_summary, roots, growth, returns=summary)
+        summary = as_type({"examples": INTEGER, "bytes_sent": INTEGER, "metrics": {"loss": torch.float64}})
+        return operators.map(_summary, growth, *totals, returns=summary)
 
     def on_rows(self, function: Callable[..., Any], returns: Type, data: Value, *values: Value) -> Value:
         return apply(OnRows(function, self.objective, self.features), [data, *values], returns)
 
-    def _begin(self, roots: Mapping[str, Tensor], edges: Tensor) -> Growth:
-        bins = Bins(edges.numpy(), self.categorical)
-        return Growth.begin(bins, self.trees, _sums(roots, self.objective.width, bins))
+    def _begin(self, roots: Tensors, edges: Tensor) -> Growth:
+        return Growth.begin(Bins(edges.numpy(), self.categorical), self.trees, roots["histograms"].numpy())
 
 
-def received(total: Mapping[str, Tensor], name: str, dtype: torch.dtype, *shape: int) -> Any:
-    """A tally's type does not fix its shapes, but the server knows what it has asked for."""
-    if name not in total or (total[name].dtype, total[name].shape) != (dtype, shape):
-        raise InputError(f"the sites' {name} do not fit what was asked; use the same version of Hansa everywhere")
-    return total[name].numpy()
-
-
-def _label_sums(rows: Rows) -> Tensor:
-    return torch.from_numpy(rows.objective.label_sums(rows.labels))
-
-
-def _count_values(rows: Rows, cells: Tensor) -> Tensors:
-    if len(cells) > MOST_BINS * rows.x.shape[1]:
-        raise InputError("more ranges are asked for than any search for bins needs")
-    return {"counts": torch.from_numpy(quantiles.count_parts(rows.x, cells.numpy()))}
-
-
-def _gradients(rows: Rows, forest: Tensors) -> tuple[Tensor, Tensor]:
-    given = rows.margins(forest), rows.labels, origin_of(forest)
-    return torch.from_numpy(rows.objective.gradients(*given)), rows.objective.losses(*given).sum()
-
-
-def _root_histograms(rows: Rows, edges: Tensor, gradients: Tensor, loss: Tensor) -> Tensors:
-    width = rows.objective.width
-    return _histograms(rows, edges, gradients, Splits.none(width, 0), np.arange(width)) | {"losses": loss}
-
-
-def _level_histograms(rows: Rows, edges: Tensor, gradients: Tensor, question: Any, _: Tensor) -> Tensors:
-    splits, wanted = question
-    return _histograms(rows, edges, gradients, Splits(*(field.numpy() for field in splits)), wanted.numpy())
-
-
-def _histograms(rows: Rows, edges: Tensor, gradients: Tensor, trees: Splits, wanted: Integers) -> Tensors:
-    (bins, slots), level = rows.binned(edges), trees.feature.shape[1].bit_length()
-    if len(wanted) > rows.objective.width << level:
-        raise InputError("more nodes are asked for than the level has")
-    sums = node_histograms(slots, bins.size, gradients.numpy(), rows.positions(trees), wanted, level)
-    return {"histograms": torch.from_numpy(sums)}
-
-
-def _sums(total: Mapping[str, Tensor], nodes: int, bins: Bins) -> Integers:
-    return received(total, "histograms", torch.int64, 3, nodes, bins.size)
+def _added(sums: Value, like: Callable[[answers.Question], Tensors]) -> Value:
+    return operators.reduce(answers.Answers(COUNTS, like), sums, COUNTS)
 
 
 def _question(growth: Growth) -> tuple[list[Any], Integers]:
     return list(Splits.joined(growth.splits)), growth.level.wanted
 
 
-def _deepen(growth: Growth, total: Mapping[str, Tensor]) -> Growth:
-    return growth.deepened(_sums(total, len(growth.level.wanted), growth.bins))
+def _deepen(growth: Growth, total: Tensors) -> Growth:
+    return growth.deepened(total["histograms"].numpy())
 
 
 def _extended(forest: Tensors, growth: Growth) -> Tensors:
@@ -158,6 +123,8 @@ def _count_splits(growth: Growth) -> int:
     return sum(int((splits.low <= splits.high).sum()) for splits in growth.splits)
 
 
-def _summary(roots: Mapping[str, Tensor], growth: Growth) -> dict[str, Any]:
-    rows = int(roots["histograms"][2, 0, : growth.bins.starts[1]].sum())
-    return {"examples": rows, "metrics": {"loss": torch.from_numpy(received(roots, "losses", torch.float64)) / rows}}
+def _summary(growth: Growth, *totals: Tensors) -> dict[str, Any]:
+    """Takes each level's totals, which are as large as what one site sent."""
+    rows = int(totals[0]["histograms"][2, 0, : growth.bins.starts[1]].sum())
+    sent = sum(tensor.nbytes for total in totals for tensor in total.values())
+    return {"examples": rows, "bytes_sent": sent, "metrics": {"loss": totals[0]["loss"] / rows}}

@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hansa.boosting.bins import Bins
-from hansa.boosting.forest import TREES, Splits, as_matrix, margins_of
-from hansa.boosting.growth import root_positions
+from hansa.boosting.forest import TREES, Splits, as_matrix, margins_of, root_positions
 from hansa.boosting.objectives import Floats, Objective
 from hansa.core.columns import Column, Listed, to_device
 from hansa.core.steps import Chunk, Host, Step

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -51,6 +51,10 @@ class Reducer(ABC):
 
     def report(self, total: Any) -> Any:
         return total
+
+    def expected(self, message: Sequence[Any]) -> Addends:
+        """Gives zeros like what each client owes, if the message settles shapes that the type leaves open."""
+        return {}
 
     def check(self, total: Any, value: Any) -> None:
         """Raises an InputError, which quotes none of it, for a value of the right type that would spoil the total."""

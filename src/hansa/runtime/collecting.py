@@ -1,6 +1,7 @@
 """The coordinator's side of an exchange: each site's answer is checked, and then added whole or not at all."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 from hansa.core.exchange import Exchange, Reply
@@ -10,7 +11,7 @@ from hansa.core.steps import Host
 from hansa.errors import ClientError, HansaError, InputError
 from hansa.privacy.metering import SPENT
 from hansa.runtime.flows import in_first_answer
-from hansa.runtime.masked.rings import NOT_FINITE, Outline, united
+from hansa.runtime.masked.rings import NOT_FINITE, Outline, outline_of, united
 from hansa.runtime.masked.roll import Precedent, unpacked
 from hansa.runtime.messages import Natural, Outcome, Token, parsed
 from hansa.wire.codec import MessageError
@@ -31,13 +32,18 @@ class Collection:
     In a masked exchange, a site that has answered is only `ready`. What it sent in the clear waits for `count`.
     """
 
-    def __init__(self, exchange: Exchange, host: Host, data: str) -> None:
+    def __init__(self, exchange: Exchange, host: Host, data: str, message: Sequence[Any] = ()) -> None:
         self._exchange, self._host, self._data = exchange, host, data
         self.reply = Reply([node.op.zero() for node in exchange.reductions], notes=host.notes)
         self.versions: dict[int, int] = {}
         self.failures: list[HansaError] = []
         self.ready: dict[int, list[Any]] = {}
-        self.outlines: list[Outline] = [{} for _ in exchange.masked]
+        self._expected = {node: node.op.expected(message) for node in exchange.reductions}
+        self.outlines: list[Outline] = [
+            outline_of(node.op, node.op.addends(zeros)) if zeros else {}
+            for node, zeros in self._expected.items()
+            if node.op.is_masked
+        ]
         self.precedents: list[Precedent] = []
 
     def add(self, client: int, answer: Answer | None) -> None:
@@ -77,7 +83,10 @@ class Collection:
             raise InputError("it has the wrong number of values")
         given = dict(zip(nodes, sent, strict=False))
         pairs = zip(self._exchange.reductions, self.reply.totals, strict=True)
-        values = [None if node.op.is_masked else _clear_value(node, total, given[node]) for node, total in pairs]
+        values = [
+            None if node.op.is_masked else _clear_value(node, self._expected[node] or total, given[node])
+            for node, total in pairs
+        ]
         if self._exchange.masked:
             self._note_offer(given, unpacked(sent[-1], Precedent | None))
         return code, version, values

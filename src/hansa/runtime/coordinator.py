@@ -153,8 +153,8 @@ class Coordinator(Remote):
     ) -> Reply:
         plain, questions = self._questions(exchange, message, clients, held)
         if not exchange.masked:
-            return self._collect(exchange, questions, clients, least=1).reply
-        return self._run_masked(exchange, questions, clients, label_of(exchange, self._data, plain))
+            return self._collect(exchange, message, questions, clients, least=1).reply
+        return self._run_masked(exchange, message, questions, clients, label_of(exchange, self._data, plain))
 
     def assign(
         self, exchange: Exchange, message: Sequence[Any], clients: Sequence[int], held: Sequence[PerClient | None]
@@ -179,7 +179,12 @@ class Coordinator(Remote):
         self._hub.recall()
 
     def _run_masked(
-        self, exchange: Exchange, questions: Mapping[str, Any], clients: Sequence[int], label: str
+        self,
+        exchange: Exchange,
+        message: Sequence[Any],
+        questions: Mapping[str, Any],
+        clients: Sequence[int],
+        label: str,
     ) -> Reply:
         """Each attempt starts from the work, as a site that has restarted has lost its values."""
         if len(self.sites) > MOST_SITES:
@@ -187,7 +192,7 @@ class Coordinator(Remote):
         least = setting_of(exchange).least_among(len(self.sites))
         opening = Opening(self._hub, self._identity, self.sites, self.deadline, exchange, label)
         for _ in range(_ATTEMPTS):
-            collection = self._collect(exchange, questions, clients, least)
+            collection = self._collect(exchange, message, questions, clients, least)
             ready = collection.ready.keys() - collection.reply.absent.keys()
             if len(ready) < least:
                 return abandon(collection.reply, clients)
@@ -198,11 +203,16 @@ class Coordinator(Remote):
         return abandon(collection.reply, clients, failure)
 
     def _collect(
-        self, exchange: Exchange, questions: Mapping[str, Any], clients: Sequence[int], least: int
+        self,
+        exchange: Exchange,
+        message: Sequence[Any],
+        questions: Mapping[str, Any],
+        clients: Sequence[int],
+        least: int,
     ) -> Collection:
         quorum = min(max(self.quorum or len(clients), least), len(clients))
         answers = self._hub.ask(questions, most_in_first_answer(exchange), quorum * self._awaits_gone, self.deadline)
-        collection = Collection(exchange, Host(names=self.sites), self._data)
+        collection = Collection(exchange, Host(names=self.sites), self._data, message)
         for client in clients:
             collection.add(client, answers.get(self.name(client)))
         self._shared.newest |= collection.versions

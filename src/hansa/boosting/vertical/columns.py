@@ -14,13 +14,6 @@ from hansa.errors import InputError
 from hansa.kernels.histograms import Integers
 
 
-class Rows(NamedTuple):
-    """A party's `features` [rows, columns], NaN where missing. Only the label holder has `labels`."""
-
-    features: Tensor
-    labels: Tensor | None = None
-
-
 class Question(NamedTuple):
     """Asks for sums in the `wanted` nodes at a `depth`, given each training row's node [trees, rows]."""
 
@@ -36,8 +29,6 @@ class Columns:
         self.count = count_columns(training)
         if not len(training):
             raise InputError("there are no rows to train on")
-        if not set(categorical) <= set(range(self.count)):
-            raise InputError(f"`categorical` must list columns below {self.count}, not {list(categorical)}")
         self.rows = len(training)
         self.x = np.concatenate([matrix(part, self.count) for part in (training, validation) if part is not None])
         self.bins = Bins.of(self.x[: self.rows], bins, categorical)

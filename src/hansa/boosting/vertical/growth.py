@@ -4,8 +4,8 @@ import asyncio
 
 import numpy as np
 
-from hansa.boosting.forest import Splits
-from hansa.boosting.growth import Level, root_positions
+from hansa.boosting.forest import Splits, root_positions
+from hansa.boosting.growth import Level
 from hansa.boosting.splitting import Choice, choose
 from hansa.boosting.vertical.cipher import Cipher
 from hansa.boosting.vertical.columns import Columns, Question
@@ -31,13 +31,8 @@ class JointGrowth:
     """
 
     def __init__(self, peers: Peers, cipher: Cipher, terms: Terms, columns: Columns, gradients: Integers) -> None:
-        self._peers, self._cipher, self._terms, self._columns, self._gradients = (
-            peers,
-            cipher,
-            terms,
-            columns,
-            gradients,
-        )
+        self._peers, self._cipher, self._terms = peers, cipher, terms
+        self._columns, self._gradients = columns, gradients
         self.level = Level.roots(terms.trees, np.vstack([gradients.sum(2).T, np.full(len(gradients), columns.rows)]))
         self.positions = root_positions(len(gradients), len(columns.x))
         self.splits: list[Splits] = []

@@ -7,20 +7,19 @@ from functools import partial
 from torch import Tensor
 
 from hansa.boosting.forest import Tensors
-from hansa.boosting.settings import Trees
-from hansa.boosting.vertical.columns import Columns, Rows, count_columns
+from hansa.boosting.objectives import Objective
+from hansa.boosting.settings import Trees, require_trees
+from hansa.boosting.vertical.columns import Columns, count_columns
 from hansa.boosting.vertical.label_holder import LabelHolder
 from hansa.boosting.vertical.partner import Partner
 from hansa.boosting.vertical.parts import importance, predict
 from hansa.boosting.vertical.terms import Terms
 from hansa.errors import InputError, require_count
-from hansa.learning.history import Record
+from hansa.learning.history import History, Record
 from hansa.metrics import Task
 from hansa.vertical.rounds import Schedule, run_rounds
+from hansa.vertical.rows import Rows
 from hansa.wire.memory import in_memory
-
-TREES = Trees(depth=4, rate=0.2, bins=64)
-_TASKS = {"binary": Task("binary", 2), "regression": Task("regression", 0)}
 
 Features = Mapping[str, Tensor]
 
@@ -30,7 +29,6 @@ class JointForest:
     """Every party's part of the trees, by its name. The first party has the labels."""
 
     parts: Mapping[str, Tensors] = field(repr=False)
-    history: Sequence[Record] = field(default=(), repr=False)
 
     def __call__(self, features: Features) -> Tensor:
         """Gives logits, or numbers in the label's units: [rows, trees a round]. A binary task has one logit."""
@@ -50,24 +48,36 @@ class JointForest:
         return {name: importance(own)[0] * totals.get(name, 1.0) for name, own in self.parts.items()}
 
 
+@dataclass(frozen=True, eq=False)
+class JointRun:
+    """What `SecureBoost.run` gives. Its members mean what those of a `hansa.Run` do."""
+
+    model: JointForest
+    history: History = field(repr=False)
+    best_round: int
+    stopped_early: bool
+
+
 @dataclass(frozen=True)
 class SecureBoost:
     """Boosted trees on columns at several parties. They are the very trees that the joined columns would give.
 
-    `task` is "binary", "regression" or `hansa.metrics.Task("multi", classes)`. The first `complete_secure` rounds use
-    the label holder's features alone.
+    `task` is "binary", "regression" or `hansa.metrics.Task("multi", classes)`. `categorical` lists, for each party, the
+    columns that hold codes. The first `complete_secure` rounds use the label holder's features alone.
     """
 
     task: Task | str
     _: KW_ONLY
-    trees: Trees = TREES
+    categorical: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    trees: Trees = field(default_factory=Trees)
     complete_secure: int = 0
 
     def __post_init__(self) -> None:
-        if not isinstance(self.trees, Trees):
-            raise InputError(f"`trees` must be a hansa.boosting.Trees, not {self.trees!r}")
+        Objective.of(self.task)
+        require_trees(self.trees)
         require_count("complete_secure", self.complete_secure, least=0)
-        _ = self._terms(encrypted=False).objective
+        if not isinstance(self.categorical, Mapping):
+            raise InputError('`categorical` lists columns by party, such as {"shop": [2]}')
 
     def run(
         self,
@@ -75,37 +85,37 @@ class SecureBoost:
         labels: Tensor,
         rounds: int,
         *,
-        categorical: Mapping[str, Sequence[int]] | None = None,
         validate: tuple[Features, Tensor] | None = None,
         stop: Callable[[Sequence[Record]], bool] | None = None,
+        best: str | None = None,
         keep: str = "last",
         on_round: Callable[[Record], object] | None = None,
         protocols: bool = False,
-    ) -> JointForest:
+    ) -> JointRun:
         """Trains with all parties in this process. Each has `features` [rows, columns], and the first the `labels`.
 
         With `protocols`, gradients are really encrypted. Without, the same messages hold plain integers.
         """
         lead, *partners = names = _require_aligned(features)
-        categorical = categorical or {}
+        schedule = Schedule(rounds, stop=stop, best=best, keep=keep)
         if validate:
             _require_aligned(validate[0], names)
-        elif keep == "best" or getattr(stop, "watches_validation", False):
-            raise InputError("`keep='best'` and `Patience` need rows to score; pass `validate`")
-        if strangers := set(categorical) - set(names):
+        else:
+            schedule.require_no_scores("validate")
+        if strangers := set(self.categorical) - set(names):
             raise InputError(f"`categorical` names {sorted(strangers)}, but the parties are {names}")
 
         def learner(name: str) -> LabelHolder | Partner:
-            training, validation = (
-                Rows(features[name], labels),
-                Rows(validate[0][name], validate[1]) if validate else None,
-            )
-            return self.learner(name, lead, partners, training, validation, categorical.get(name, ()), protocols)
+            training, categorical = Rows(features[name], labels), self.categorical.get(name, ())
+            validation = Rows(validate[0][name], validate[1]) if validate else None
+            return self.learner(name, lead, partners, training, validation, categorical, protocols)
 
-        learners, schedule = {name: learner(name) for name in names}, Schedule(rounds, stop, keep=keep)
+        learners = {name: learner(name) for name in names}
         parts = {name: partial(run_rounds, own, lead=lead, schedule=schedule) for name, own in learners.items()}
-        history = in_memory(parts | {lead: partial(parts[lead], on_round=on_round)})[lead].history
-        return JointForest({name: own.part() for name, own in learners.items()}, history)
+        trained = in_memory(parts | {lead: partial(parts[lead], on_round=on_round)})[lead]
+        model, history = JointForest({name: own.part() for name, own in learners.items()}), History(trained.history)
+        costs = {record.round: cost for record in history if (cost := schedule.cost(record)) is not None}
+        return JointRun(model, history, min(costs, key=costs.__getitem__, default=len(history)), trained.stopped_early)
 
     def learner(
         self,
@@ -118,18 +128,13 @@ class SecureBoost:
         encrypted: bool = True,
     ) -> LabelHolder | Partner:
         """Gives one party's side. Of partners whose splits are equally good, the earlier wins."""
-        terms = self._terms(encrypted)
+        terms = Terms(Objective.of(self.task), self.trees, self.complete_secure, encrypted)
         columns = Columns(training.features, validation.features if validation else None, self.trees.bins, categorical)
         if name != lead:
             return Partner(lead, terms, columns)
         if not isinstance(training.labels, Tensor):
             raise InputError("the labels must be a tensor [rows]")
         return LabelHolder(partners, terms, columns, training.labels, validation.labels if validation else None)
-
-    def _terms(self, encrypted: bool) -> Terms:
-        if not isinstance(task := _TASKS.get(str(self.task), self.task), Task):
-            raise InputError(f'`task` must be "binary", "regression" or Task("multi", classes), not {self.task!r}')
-        return Terms(task, self.trees, self.complete_secure, encrypted)
 
 
 def _require_aligned(features: Features, names: list[str] | None = None) -> list[str]:

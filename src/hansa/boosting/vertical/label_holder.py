@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hansa.boosting.forest import Tensors, no_trees, with_round
+from hansa.boosting.forest import Tensors, no_trees, outputs_of, with_round
 from hansa.boosting.vertical.cipher import cipher_of_a_round
 from hansa.boosting.vertical.columns import Columns
 from hansa.boosting.vertical.growth import JointGrowth
-from hansa.boosting.vertical.leakage import leakage, secrets_of
+from hansa.boosting.vertical.leakage import Leakage
 from hansa.boosting.vertical.parts import GAINED, OWNED, make_part
 from hansa.boosting.vertical.terms import Terms
 from hansa.errors import InputError
@@ -35,7 +35,8 @@ class LabelHolder:
         if not columns.count and (terms.complete_secure or not partners):
             raise InputError("the label holder has no features to grow trees alone; set `complete_secure` to 0")
         self._origin = self._objective.origin(self._objective.label_sums(self._labels))
-        self._secrets, self._metrics = secrets_of(self._labels, terms.task), resolve(default_metrics(terms.task))
+        task = self._objective.task
+        self._leakage, self._metrics = Leakage(self._labels, task), resolve(default_metrics(task))
         trees = no_trees(self._objective.width, terms.trees.depth)
         self._state: dict[str, Any] = {
             "trees": trees,
@@ -43,6 +44,7 @@ class LabelHolder:
             "gains": torch.zeros(columns.x.shape[1], dtype=torch.float64),
             "partners": {OWNED + name: torch.zeros_like(trees["missing_left"]) for name in partners}
             | {GAINED + name: torch.zeros((), dtype=torch.float64) for name in partners},
+            "guesses": {name: torch.from_numpy(self._leakage.first_guesses()) for name in partners},
         }
 
     async def train_round(self, peers: Peers, round: int) -> Record:
@@ -66,7 +68,8 @@ class LabelHolder:
         return own | copy.deepcopy(self._state["partners"])
 
     def _add(self, growth: JointGrowth) -> None:
-        state, partners, width = self._state, self._state["partners"], self._objective.width
+        state, width = self._state, self._objective.width
+        partners, guesses = state["partners"], state["guesses"]
         state["trees"] = with_round(state["trees"], growth.splits, growth.level.weights)
         state["margins"] += torch.from_numpy(growth.level.weights[growth.positions])
         state["gains"] += torch.from_numpy(growth.gains)
@@ -75,13 +78,14 @@ class LabelHolder:
             if name in growth.owned:
                 owned[0] = torch.from_numpy(np.hstack([level.reshape(width, -1) for level in growth.owned[name]]))
                 partners[GAINED + name] += growth.partner_gains[name]
+                seen = growth.positions[:, : self._columns.rows], growth.owned[name][-1]
+                guesses[name] = torch.from_numpy(self._leakage.improved(guesses[name].numpy(), *seen))
             partners[OWNED + name] = torch.cat([partners[OWNED + name], owned])
 
     def _record(self, round: int, growth: JointGrowth) -> Record:
         rows, margins = self._columns.rows, self._state["margins"].numpy()
         loss = self._objective.losses(margins[:, :rows], self._labels, self._origin).mean()
-        leaves = growth.positions[:, :rows]
-        leaked = {name: leakage(leaves, levels[-1], self._secrets) for name, levels in growth.owned.items()}
+        leaked = {name: self._leakage.auc(self._state["guesses"][name].numpy()) for name in growth.owned}
         return Record(
             round,
             clients=1 + len(growth.owned),
@@ -92,8 +96,8 @@ class LabelHolder:
         )
 
     def _validate(self) -> dict[str, Any]:
-        margins, task = self._state["margins"].numpy()[:, self._columns.rows :], self._terms.task
-        outputs = torch.from_numpy(self._origin.base + self._origin.scale * margins.T)
+        margins, task = self._state["margins"].numpy()[:, self._columns.rows :], self._objective.task
+        outputs = outputs_of(margins, self._origin)
         scores = self._metrics.finish(self._metrics.count(outputs, torch.from_numpy(self._validation), task), task)
         loss = self._objective.losses(margins, self._validation, self._origin).mean()
         return {"loss": loss} | {name: score.value for name, score in scores.items()}

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hansa.boosting.forest import Forest, Splits, Tensors
-from hansa.boosting.growth import root_positions
+from hansa.boosting.forest import Forest, Splits, Tensors, origin_of, outputs_of, root_positions
 from hansa.boosting.objectives import Floats, Origin
 from hansa.boosting.quantiles import Matrix
 from hansa.boosting.vertical.columns import matrix
@@ -51,12 +50,12 @@ async def predict(peers: Peers, lead: str, part: Mapping[str, Tensor], features:
     for channel in peers.values():
         await channel.send(ScoringRows(len(x), len(part["leaves"])))
     margins = np.concatenate([await _margins(peers, part, rows) for rows in _batches(part, x)], axis=1)
-    return (part["base"] + part["scale"] * torch.from_numpy(margins.T)).float().contiguous()
+    return outputs_of(margins, origin_of(part))
 
 
 async def _margins(peers: Peers, part: Mapping[str, Tensor], x: Matrix) -> Floats:
     rounds, width, _ = part["leaves"].shape
-    positions = root_positions(rounds * width, len(x)) if rounds else np.zeros((0, len(x)), np.int64)
+    positions = root_positions(rounds * width, len(x))
     for depth, own in enumerate(_levels(part)):
         owned = {partner: _level(nodes, depth) for partner, nodes in _by_partner(part, OWNED).items()}
         positions = await descend(peers, owned, own, x, positions, depth)

@@ -22,7 +22,7 @@ _COFACTOR_BITS = 24
 
 @dataclass(frozen=True)
 class Prime:
-    """A secret prime, and a primitive root of it."""
+    """A secret prime, and a random primitive root of it."""
 
     value: int = field(repr=False)
     root: int = field(repr=False)
@@ -38,7 +38,10 @@ class Prime:
         while not is_prime(p := 2 * large * (least + secrets.randbelow(beyond - least)) + 1):
             pass
         factors = {large, *_prime_factors((p - 1) // large)}
-        return cls(p, next(g for g in range(2, p) if all(powmod(g, (p - 1) // f, p) != 1 for f in factors)))
+        while True:  # the least root would be a small number that anyone can guess
+            root = 2 + secrets.randbelow(p - 2)
+            if all(powmod(root, (p - 1) // factor, p) != 1 for factor in factors):
+                return cls(p, root)
 
 
 @dataclass(frozen=True)
