@@ -90,10 +90,13 @@ def report(count=100_000, peer=None, tenfold=False):
     print(f"100 kB there and back over TLS: {1000 * time_round_trip():.2f} ms")
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_options(parser):
     parser.add_argument("--ids", type=int, default=100_000, help="a side")
     parser.add_argument("--peer", help="a command that times another library, such as openmined.psi; see `time_peer`")
     parser.add_argument("--tenfold", action="store_true", help="also match ten times as many, which takes minutes")
-    arguments = parser.parse_args()
-    report(arguments.ids, arguments.peer, arguments.tenfold)
+
+
+if __name__ == "__main__":
+    add_options(parser := argparse.ArgumentParser(description=__doc__))
+    options = parser.parse_args()
+    report(options.ids, options.peer, options.tenfold)

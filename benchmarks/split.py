@@ -6,12 +6,11 @@ after the first, and joined epochs are run between the split ones, so that both 
 """
 
 import argparse
-import json
 import multiprocessing
 import statistics
 import tempfile
 import time
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 import torch
@@ -80,8 +79,8 @@ class Stopwatch:
         self.joined.append(self.began - ended)
 
     def figures(self):
-        split, joined = (statistics.median(seconds[1:]) / self.sizes.steps for seconds in (self.split, self.joined))
-        return {"joined_step_ms": 1000 * joined, "split_step_ms": 1000 * split, "ratio": split / joined}
+        """Gives the seconds of a split step and of a joined one."""
+        return [statistics.median(seconds[1:]) / self.sizes.steps for seconds in (self.split, self.joined)]
 
 
 def in_one_process(sizes, clock=time.perf_counter):
@@ -111,13 +110,14 @@ def over_tls(sizes):
     return stopwatch.figures()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    for field in fields(Sizes):
-        parser.add_argument(f"--{field.name.replace('_', '-')}", type=int, default=field.default)
-    sizes = Sizes(**vars(parser.parse_args()))
-    print(json.dumps(asdict(sizes) | {"one_process": in_one_process(sizes), "tls": over_tls(sizes)}))
+def report(sizes):
+    for where, timed in (("in one process", in_one_process), ("over TLS", over_tls)):
+        split, joined = timed(sizes)
+        print(f"a step {where}: {1000 * split:.1f} ms split, {1000 * joined:.1f} ms joined: {split / joined:.2f} x")
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    for field in fields(Sizes):
+        parser.add_argument(f"--{field.name.replace('_', '-')}", type=int, default=field.default)
+    report(Sizes(**vars(parser.parse_args())))

@@ -6,10 +6,8 @@ import sys
 
 from hansa.cli import program
 
-log = os.open(sys.argv.pop(1), os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
-
-def logged(read):
+def logged(read, log):
     def reading(self, length=1024, buffer=None):
         found = read(self, length, buffer)
         os.write(log, found if buffer is None else bytes(buffer[:found]))
@@ -19,5 +17,6 @@ def logged(read):
 
 
 if __name__ == "__main__":
-    ssl.SSLSocket.read, ssl.SSLObject.read = logged(ssl.SSLSocket.read), logged(ssl.SSLObject.read)
+    log = os.open(sys.argv.pop(1), os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    ssl.SSLSocket.read, ssl.SSLObject.read = logged(ssl.SSLSocket.read, log), logged(ssl.SSLObject.read, log)
     program()

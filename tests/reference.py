@@ -75,7 +75,7 @@ INTERNAL = {
 
 # Public classes that only Hansa makes, so their constructors are internal.
 RETURNED = (
-    "Chain Client Computation Evaluation Forest Identity Joined JointForest Manifest Preparation Record "
+    "Chain Client Computation Evaluation Forest Identity Joined JointForest JointRun Manifest Preparation Record "
     "Reference Run Score Spent SplitRun Table Trained Type Value"
 )
 

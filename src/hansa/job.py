@@ -170,7 +170,7 @@ class Job:
         """
         require_count("rounds", rounds, least=0)
         require_count("checkpoint_every", 1 if checkpoint_every is None else checkpoint_every)
-        scoring = Scoring(validate, validate_every, best, keep, stop)
+        scoring = Scoring(validate, validate_every, stop=stop, best=best, keep=keep)
         self._require_fit(sites, scoring, ledgers)
         job = self._budgeted(sites, rounds)
         settings = {"job": describe_job(job, self._network), "sites": sites.settings, "scoring": scoring.settings}

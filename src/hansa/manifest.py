@@ -89,6 +89,7 @@ class Manifest(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return hashlib.sha256(msgspec.json.encode(self, order="deterministic")).hexdigest()[:32]
 
     def to_json(self) -> str:
+        """Gives the fingerprint, the settings and the flows, as `hansa explain --json` prints them."""
         content = {"fingerprint": self.fingerprint} | msgspec.to_builtins(self) | {"caveat": self._caveat}
         return msgspec.json.format(msgspec.json.encode(content)).decode()
 

@@ -111,6 +111,23 @@ def test_randomised_labels_leak_less(trained, tmp_path):
     noised = train(files, tmp_path / "run", "--rounds", "5", "--label-epsilon", "0.5")
     leaks = [result["vertical"]["partners"]["shop"]["leakage"] for result in (plain, noised)]
     assert leaks[0] > 0.95 and leaks[1] < 0.8
+    assert "randomised at epsilon 0.5" in hansa("resume", tmp_path / "run").out
+    hansa("report", tmp_path / "run", "--out", tmp_path / "report.html")
+    assert "differential privacy at ε 0.5" in (tmp_path / "report.html").read_text()
+
+
+def test_what_is_said_of_a_partners_columns_stays_in_its_folder(tmp_path):
+    bank, shop = bank_and_shop(tmp_path)
+    write(shop, [row | {"diagnosis": ""} for row in read(shop)])
+    assert "diagnosis" in hansa("vertical", "train", bank, shop, *JOB, "--rounds", 1, "--out", tmp_path / "run").err
+    assert "diagnosis" in (tmp_path / "run/partners/shop/status.json").read_text()
+    assert "diagnosis" not in (tmp_path / "run/status.json").read_text()
+
+
+def test_a_partner_is_told_of_categories_that_its_share_does_not_know(trained, tmp_path):
+    (bank, shop), run, _ = trained
+    changed = write(tmp_path / "shop.csv", [row | {"tier": "Or"} for row in read(shop)])
+    assert "does not know" in hansa("vertical", "predict", run, bank, changed, "--out", tmp_path / "scores.csv").err
 
 
 def test_a_partners_copy_of_the_label_is_left_out(tmp_path):
@@ -153,7 +170,7 @@ def test_bad_input_is_refused_before_anything_is_written(tmp_path):
     twice = write(tmp_path / "twice.csv", [*read(shop), read(shop)[3]])
     bare = write(tmp_path / "bare.csv", read(shop), ["customer"])
     for arguments, phrases in {
-        (shop, bank): ["shop.csv", "first party must have the label"],
+        (shop, bank): ["shop.csv", "must be named first"],
         (bank,): ["two parties"],
         (bank, strangers): ["common"],
         (bank, twice): ["twice.csv", "person-0-00356"],

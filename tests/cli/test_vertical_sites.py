@@ -104,3 +104,13 @@ def test_a_partner_joins_only_the_job_that_it_approved_and_is_named_in(tmp_path)
         assert_refused(hansa(*joining, "--cap", "3"), "no privacy budget")
         assert_refused(hansa(*sites.arguments("shop", tmp_path / "club.yaml"), "--out", tmp_path / "state"), "club")
         assert not (tmp_path / "state").exists()
+
+
+def test_a_check_compares_the_jobs(tmp_path):
+    with BankAndShop(tmp_path) as sites:
+        options = "--party", "bank", "--party", "shop", "--id", "customer", "--label", "default"
+        hansa("vertical", "init", tmp_path / "job.yaml", *options)
+        hansa("vertical", "init", tmp_path / "other.yaml", *options, "--seed", 5)
+        sites.train("bank")
+        assert hansa(*sites.arguments("shop", tmp_path / "job.yaml"), "--check", "--patience", 60).status == 0
+        assert_refused(hansa(*sites.arguments("shop", tmp_path / "other.yaml"), "--check"), "`seed`")

@@ -63,7 +63,10 @@ def test_a_federation_goes_on(stored):
     resumed.run(rows, epochs=3, out=stored / "federation", on_round=seen.append)
     unbroken.run(rows, epochs=3)
     assert [record.round for record in seen] == [3]
-    torch.testing.assert_close(split_parts.weights(ours), split_parts.weights(theirs), atol=1e-2, rtol=0)
+    for party in ours:  # not biases: before BatchNorm they have no gradient, so Adam follows the processor's rounding
+        found, expected = (split_parts.weights(parties)[party] for parties in (ours, theirs))
+        for name in (name for name in found if name.endswith("weight")):
+            torch.testing.assert_close(found[name], expected[name], atol=1e-4, rtol=0)
 
 
 def test_a_partys_checkpoint_gives_the_weights_of_its_run(stored):

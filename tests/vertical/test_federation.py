@@ -1,10 +1,3 @@
-import json
-import os
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-
 import pytest
 import safetensors.torch
 import torch
@@ -14,7 +7,6 @@ from split_parts import Wired, bank_and_shop, bank_and_shop_rows, block, party_f
 from torch import nn
 from torch.testing import assert_close
 
-import hansa
 from hansa import InputError
 from hansa.vertical import Federation, Party
 
@@ -120,46 +112,14 @@ def test_the_manifest_comes_from_the_files_alone():
     }
 
 
-SHOP = """
-import os, sys
-from split_parts import *
-from hansa.vertical import Federation
-
-url, keys, out, last = sys.argv[1:]
-parties = bank_and_shop()
-together = Federation(parties | {"bank": parties["bank"].config}, batch_size=8, id="id")
-die = lambda record: record.round == int(last) and os._exit(9)
-together.join(url, bank_and_shop_rows()["shop"], identity=keys, out=out, on_round=die, patience=120)
-"""
+def test_the_manifest_says_that_labels_are_randomised():
+    files = {"bank": top_file("h", privacy={"label_dp": {"eps": 2}}), "shop": party_file("x", "h", {"h": "loss"})}
+    assert "from labels randomised at epsilon 2" in str(Federation(files).manifest())
 
 
-def test_two_processes_over_tls_give_the_one_process_model_after_a_kill(tmp_path):
-    hansa.provision(tmp_path / "keys", hub="localhost", sites=["shop"])
-    expected, parties, joining = bank_and_shop(), bank_and_shop(), []
-    federation(expected).run(DATA, 4)
-
-    def shop(port):
-        command = [sys.executable, "-c", SHOP, f"https://localhost:{port}", tmp_path / "keys/shop", tmp_path / "shop"]
-        path = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
-        return [subprocess.run([*command, last], env=path, check=False, timeout=300).returncode for last in "30"]
-
-    with ThreadPoolExecutor(1) as thread:
-        federation(parties | {"shop": parties["shop"].config}).serve(
-            DATA["bank"],
-            4,
-            identity=tmp_path / "keys/hub",
-            listen="127.0.0.1:0",
-            out=tmp_path / "bank",
-            checkpoint_every=2,
-            patience=120,
-            on_listen=lambda port: joining.append(thread.submit(shop, port)),
-        )
-    assert joining[0].result() == [9, 0]
-    assert_close(weights(parties)["bank"], weights(expected)["bank"], atol=0, rtol=0)
-    part = safetensors.torch.load_file(tmp_path / "shop/model.safetensors")
-    assert_close(part, {f"0.{name}": weight for name, weight in weights(expected)["shop"].items()}, atol=0, rtol=0)
-    assert json.loads((tmp_path / "shop/summary.json").read_text())["rounds"] == 4
-    assert "activations" in (tmp_path / "shop/sent.jsonl").read_text()
+def test_the_best_model_cannot_be_kept_without_rows_to_score():
+    with pytest.raises(InputError, match="pass `validation`"):
+        federation(bank_and_shop()).run(DATA, keep="best")
 
 
 def test_a_finished_share_is_taken_up_without_the_others_unless_more_epochs_are_wanted(tmp_path):

@@ -24,6 +24,7 @@ def changed(path, value):
 
 
 @needs_data
+@pytest.mark.filterwarnings("error")
 def test_every_real_file_loads_from_its_path_and_from_its_parsed_form():
     paths = sorted((DATA / "party-yaml").glob("*/*.yaml"))
     assert len(paths) == 14
@@ -57,6 +58,10 @@ def test_every_real_file_loads_from_its_path_and_from_its_parsed_form():
         ("opts.0.grads.0.sens", [1], "`opts[0].grads[0].sens`"),
         ("opts.0.grads.0.output.name", "los", "`opts[0].grads[0].output`"),
         ("grad_scalers.0.inputs.0.name", "g", "`grad_scalers[0].inputs`"),
+        ("privcy", {"label_dp": {"eps": 1}}, "`privcy` would protect nothing"),
+        ("Privacy", {"label_dp": {"eps": 1}}, "`Privacy` would protect nothing"),
+        ("label_dp", {"eps": 1}, "`label_dp` would protect nothing"),
+        ("model.privacy", {"label_dp": {"eps": 1}}, "`model.privacy` would protect nothing"),
         ("privacy", {"label_db": {"eps": 1}}, "`privacy.label_db`"),
         ("privacy", {"label_dp": {"eps": None}}, "`privacy.label_dp.eps`"),
         ("privacy", {"label_dp": {"eps": float("nan")}}, "`privacy.label_dp.eps`"),
@@ -68,6 +73,11 @@ def test_a_bad_file_names_the_key_at_fault(path, value, words):
     with pytest.raises(InputError) as caught:
         Party(changed(path, value), nn.Linear(1, 1))
     assert words in str(caught.value)
+
+
+def test_an_unknown_key_is_ignored_with_a_warning():
+    with pytest.warns(UserWarning, match=r"`model.train_net.inputs\[0\].compression`"):
+        assert read_party(changed("model.train_net.inputs.0.compression", "min_max")).compression() == {}
 
 
 def test_wrong_types_are_type_errors(tmp_path):

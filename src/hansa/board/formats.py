@@ -158,6 +158,7 @@ class Table(Struct, frozen=True):
 
 class Vertical(Struct, frozen=True):
     parties: list[str] = []
+    label_epsilon: float | None = None
 
 
 class Job(Struct, frozen=True):

@@ -42,6 +42,8 @@ def print_tables(outcome: Outcome, out: Path) -> None:
         console.print(inert(f"* {note}"))
     for line in _leakage(outcome):
         console.print(inert(line))
+    if outcome.vertical and (epsilon := outcome.vertical.label_epsilon):
+        console.print(f"The training labels were randomised at epsilon {epsilon:g}. The held-out ones were not.")
     if outcome.privacy:
         console.print(f"Privacy spent: {outcome.privacy}. That does not cover scores on test files.")
     kept = "" if outcome.model_round == outcome.rounds else f", and kept the best model, of round {outcome.model_round}"

@@ -176,7 +176,7 @@ def join(
         if out and not check:
             return finish(lambda: vertical.train(file, place, own, out, Console()), out, json, _AGAIN)
         vertical.check(file, place, own, Console())
-        return say("The connection, certificate and data are in order. Jobs are compared when this party joins.")
+        return say("The connection, certificate, job and data are in order. Ids are matched when all have joined.")
     spent = Ledger(ledger or identity / "ledger.jsonl", cap=cap)
     site = Site(url, identity, out or Path(), approve=approve, device=device, patience=patience, ledger=spent)
     joining = Joining(site, file, own, validation, Console())

@@ -62,6 +62,7 @@ class VerticalOutcome:
     held_out_rows: int
     alone: Scores
     partners: dict[str, PartnerOutcome]
+    label_epsilon: float | None = None
 
 
 @dataclass(frozen=True)

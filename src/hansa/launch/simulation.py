@@ -45,7 +45,7 @@ def _recorded(file: JobFile, store: Store, reporter: Reporter, *, is_new: bool) 
             return _simulate(file, store, recorded, is_new=is_new)
         from hansa.launch.vertical import simulation  # other jobs need not wait for its libraries
 
-        return simulation.simulate(file, store, recorded)
+        return simulation.simulate(file, store, recorded, reporter)
 
 
 def _simulate(file: JobFile, store: Store, reporter: Reporter, *, is_new: bool) -> Outcome:

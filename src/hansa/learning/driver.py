@@ -166,7 +166,7 @@ class Driver:
             return True
         if history and history[-1].skipped and SPENT in history[-1].absent.values():
             return True  # a site that restarted has paid for some round twice
-        return bool(history and self.scoring.stop and self.scoring.stop(history))
+        return self.scoring.stops(history)
 
     def _round(self, state: dict[str, Any], number: int, rounds: int) -> tuple[dict[str, Any], Record]:
         began = time.perf_counter()

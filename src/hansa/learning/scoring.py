@@ -1,8 +1,7 @@
 """When a run's model is scored, and what follows from the scores."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from hansa.core.cohort import Runtime
@@ -10,27 +9,43 @@ from hansa.errors import InputError, require_count
 from hansa.learning.history import Criterion, Record
 
 
+@dataclass(frozen=True, kw_only=True)
+class Judging:
+    """When any kind of run stops, and which model it keeps: the arguments of `Job.run` of the same names."""
+
+    stop: Callable[[Sequence[Record]], bool] | None = None
+    best: str | None = None
+    keep: str = "last"
+
+    def __post_init__(self) -> None:
+        if self.keep not in ("last", "best"):
+            raise InputError(f"`keep` must be 'last' or 'best', not {self.keep!r}")
+        if self.best:
+            Criterion.parse(self.best)
+
+    @property
+    def watches_validation(self) -> bool:
+        return getattr(self.stop, "watches_validation", False)
+
+    def criterion(self, scores: Mapping[str, Any]) -> Criterion | None:
+        return Criterion.parse(self.best) if self.best else Criterion.among(scores)
+
+    def stops(self, history: Sequence[Record]) -> bool:
+        return bool(history and self.stop and self.stop(history))
+
+
 @dataclass(frozen=True)
-class Scoring:
-    """The arguments of `Job.run` of the same names."""
+class Scoring(Judging):
+    """A horizontal run is scored at the sites to `validate` on, or else by its training metrics."""
 
     validate: Runtime | None
     validate_every: int
-    best: str | None
-    keep: str
-    stop: Callable[[Sequence[Record]], bool] | None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_count("validate_every", self.validate_every)
-        if self.keep not in ("last", "best"):
-            raise InputError(f"`keep` must be 'last' or 'best', not {self.keep!r}")
-        if getattr(self.stop, "watches_validation", False) and self.validate is None:
+        if self.watches_validation and self.validate is None:
             raise InputError("`Patience` watches validation scores; pass the sites to score as `validate`")
-        _ = self._criterion
-
-    @cached_property
-    def _criterion(self) -> Criterion | None:
-        return Criterion.parse(self.best) if self.best else None
 
     @property
     def needs_scores(self) -> bool:
@@ -48,5 +63,5 @@ class Scoring:
     def cost(self, record: Record) -> float | None:
         """Gives a number that is lower for a better model, or None if the round has no such score."""
         scores = record.validation if self.validate else record.metrics
-        criterion = self._criterion or Criterion.among(scores)
+        criterion = self.criterion(scores)
         return criterion.cost(scores) if criterion and (self.validate or criterion.metric in scores) else None

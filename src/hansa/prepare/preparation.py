@@ -64,10 +64,12 @@ class Features(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return (table.rows.cast(pl.String) if self.id is None else table[self.id].spelled).to_list()
 
     def to_json(self) -> str:
+        """Gives the text of a run's preparation.json."""
         return msgspec.json.format(msgspec.json.encode(self)).decode()
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
+        """Reads what `to_json` gave."""
         return from_json(text, cls, "the preparation", VERSION)
 
 

@@ -18,13 +18,22 @@ def held_out(table: Table, columns: Columns, share: float, seed: int) -> Tensor:
     """Marks each row with probability `share`, by a hash of its cells and the seed. Equal rows fall together."""
     require_between("share", share, 0, 1, ends="[]")
     require_count("seed", seed, least=0)
-    draws = randomness.fold(_row_hashes(table, columns), randomness.derive(seed, "held out"))
-    return torch.from_numpy((draws >> 10) < share * 2**53)
+    return _drawn(_row_hashes(table, columns), share, seed)
+
+
+def held_out_ids(ids: list[str], share: float, seed: int) -> Tensor:
+    """Marks rows by their ids alone, so that parties with different columns agree with no word."""
+    return _drawn(np.fromiter(map(_hashed, ids), np.int64, len(ids)), share, seed)
 
 
 def canonical_order(table: Table, columns: Columns) -> Tensor:
     """Gives the rows' positions in an order that any copy of the table shares, however it is shuffled or spelled."""
     return torch.from_numpy(np.argsort(_row_hashes(table, columns), kind="stable"))
+
+
+def _drawn(hashes: NDArray[np.int64], share: float, seed: int) -> Tensor:
+    draws = randomness.fold(hashes, randomness.derive(seed, "held out"))
+    return torch.from_numpy((draws >> 10) < share * 2**53)
 
 
 def _row_hashes(table: Table, columns: Columns) -> NDArray[np.int64]:
@@ -33,7 +42,7 @@ def _row_hashes(table: Table, columns: Columns) -> NDArray[np.int64]:
     hashes = np.zeros(table.height, np.int64)
     for column in table:
         if column.key not in ignored:
-            hashes += randomness.fold(_cell_hashes(column), hashed(column.key)) * ~column.is_blank.to_numpy()
+            hashes += randomness.fold(_cell_hashes(column), _hashed(column.key)) * ~column.is_blank.to_numpy()
     return hashes
 
 
@@ -48,11 +57,11 @@ def _cell_hashes(column: Column) -> NDArray[np.int64]:
         cells = column.categories().filter(is_text)
         words = cells.unique()
         hashes[is_text.to_numpy()] = cells.replace_strict(
-            words, [*map(hashed, words)], return_dtype=pl.Int64
+            words, [*map(_hashed, words)], return_dtype=pl.Int64
         ).to_numpy()
     return hashes
 
 
-def hashed(text: str) -> int:
+def _hashed(text: str) -> int:
     """Polars' own hash changes between its versions."""
     return int.from_bytes(blake2b(text.encode(), digest_size=8).digest(), "little", signed=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,6 @@ from hansa.files import read_json, write_json
 from hansa.learning.folder import RunFolder
 from hansa.learning.history import Record, plain
 from hansa.metrics import MetricSet, evidence, infer_task
-from hansa.randomness import derive, generator
 from hansa.vertical.gradients import Tensors
 from hansa.vertical.holdings import Holding
 from hansa.vertical.member import Member
@@ -60,16 +59,16 @@ class Epochs:
         self._validation_rows = await self._validation.aligned(peers, lead, "validation")
         if not self._rows:
             raise InputError(f"{lead} leads, so it needs training rows; name the organisation with the loss first")
-        await self.member.meet(peers, example(self._training, self._rows), evaluation=False)
+        await self.member.meet(peers, _example(self._training, self._rows), evaluation=False)
         if self._validation_rows:
-            await self.member.meet(peers, example(self._validation, self._validation_rows), training=False)
+            await self.member.meet(peers, _example(self._validation, self._validation_rows), training=False)
         self.member.fix_label_noise(self._rows)
 
     async def train_round(self, peers: Peers, round: int) -> Record:
         self._begin()
         order, means = torch.arange(self._rows), _Means()
         if self._batching.shuffle:
-            order = torch.from_numpy(generator(derive(self.member.seed, "order", round)).permutation(self._rows))
+            order = self.member.shuffled(self._rows, round)
         for rows in order.split(self._batching.size):
             means.add(await self.member.train_step(peers, self._training.batch(rows), rows=rows), len(rows))
         metrics = means.finish(self._loss_name())
@@ -126,7 +125,21 @@ class Epochs:
         return next((name for name, sens in seeds if not isinstance(sens, str)), None)
 
 
-def example(holding: Holding, rows: int) -> Tensors:
+async def predicted(
+    member: Member, holding: Holding, lead: str, batch_size: int, inputs: Collection[str], peers: Peers
+) -> Tensors:
+    """Gives the evaluation outputs for all rows, but for scalars and those that are any network's `inputs`."""
+    if not (count := await holding.aligned(peers, lead, "new")):
+        raise InputError(f"{lead} has no rows to predict for")
+    await member.meet(peers, _example(holding, count), training=False)
+    batches = []
+    for rows in torch.arange(count).split(batch_size):
+        outputs = await member.eval_step(peers, holding.batch(rows))
+        batches.append({name: output for name, output in outputs.items() if output.ndim and name not in inputs})
+    return {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
+
+
+def _example(holding: Holding, rows: int) -> Tensors:
     return holding.batch(torch.arange(min(rows, _EXAMPLE_ROWS)))
 
 

@@ -6,8 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import torch
-
 from hansa.errors import InputError, require_count
 from hansa.files import PathLike
 from hansa.learning.folder import RunFolder
@@ -15,7 +13,7 @@ from hansa.learning.history import Record
 from hansa.manifest import Manifest
 from hansa.metrics import resolve
 from hansa.vertical import holdings, messages, rounds
-from hansa.vertical.epochs import Batching, Epochs, example
+from hansa.vertical.epochs import Batching, Epochs, predicted
 from hansa.vertical.gradients import Tensors
 from hansa.vertical.holdings import Holding
 from hansa.vertical.member import Member
@@ -23,13 +21,15 @@ from hansa.vertical.party import Party
 from hansa.vertical.party_file import Config, read_party
 from hansa.vertical.rounds import Schedule
 from hansa.vertical.shares import Share, SplitRun, described
-from hansa.wire.channel import Peers
+from hansa.wire.channel import Part
 from hansa.wire.identity import Identity
 from hansa.wire.memory import in_memory
 from hansa.wire.parties import attend, host
 
 Data: TypeAlias = Mapping[str, Any]  # one organisation's tensors by input name, each with one entry a row
 OnRound: TypeAlias = Callable[[Record], object]
+
+_LOG = "sent.jsonl"
 
 
 class Federation:
@@ -108,8 +108,8 @@ class Federation:
     ) -> SplitRun:
         """Trains the lead's networks, with the hub's identity. The others dial in at `listen`."""
         with self._share(self.lead, data, validation, out, epochs, on_round, **options) as share:
-            log, waiting = Path(out, "sent.jsonl"), {"patience": patience, "stored": share.finished()}
-            return host(share.train, _loaded(identity), listen, self._manifest, log, on_listen=on_listen, **waiting)
+            place = _loaded(identity), listen, self._manifest, Path(out, _LOG)
+            return host(share.train, *place, patience=patience, stored=share.finished(), on_listen=on_listen)
 
     def join(
         self,
@@ -125,31 +125,57 @@ class Federation:
         keep: str = "last",
     ) -> SplitRun:
         """Trains the networks of the organisation that `identity` names. With `approve`, only for that fingerprint."""
-        identity = _loaded(identity)
-        if identity.name not in self._partners:
-            raise InputError(f"this identity is {identity.name}'s, but those that join are {', '.join(self._partners)}")
-        if approve is not None:
-            self._manifest.require_fingerprint(approve)
+        identity = self._joining(identity, approve)
         with self._share(identity.name, data, validation, out, None, on_round, keep=keep) as share:
-            log = Path(out, "sent.jsonl")
-            return attend(share.train, url, identity, self._manifest, log, patience=patience, stored=share.finished())
+            place = url, identity, self._manifest, Path(out, _LOG)
+            return attend(share.train, *place, patience=patience, stored=share.finished())
 
     def predict(self, data: Mapping[str, Data]) -> Tensors:
         """Gives the lead's final evaluation outputs for all rows, in this process. Scalars are left out."""
         self._require_known(data)
-        parts = {name: partial(self._predict, name, Holding.of(name, data.get(name), self._id)) for name in self._files}
+        parts = {name: self._prediction(name, data.get(name)) for name in self._files}
         return in_memory(parts, manifest=self._manifest)[self.lead]
 
-    async def _predict(self, name: str, holding: Holding, peers: Peers) -> Tensors:
-        member, count, batches = self._member(name), await holding.aligned(peers, self.lead, "new"), []
-        if not count:
-            raise InputError(f"{self.lead} has no rows to predict for")
-        await member.meet(peers, example(holding, count), training=False)
+    def serve_prediction(
+        self,
+        data: Data,
+        *,
+        identity: Identity | PathLike,
+        listen: str,
+        out: PathLike,
+        on_listen: Callable[[int], object] | None = None,
+        patience: float | None = None,
+    ) -> Tensors:
+        """Is `predict` at the lead, with the others at their own sites. The folder `out` logs what was sent."""
+        place = _loaded(identity), listen, self._scoring_manifest(), Path(out, _LOG)
+        return host(self._prediction(self.lead, data), *place, patience=patience, on_listen=on_listen)
+
+    def join_prediction(
+        self,
+        url: str,
+        data: Data | None = None,
+        *,
+        identity: Identity | PathLike,
+        out: PathLike,
+        approve: str | None = None,
+        patience: float | None = None,
+    ) -> None:
+        """Helps the lead's `serve_prediction`. The fingerprint to `approve` is that of training."""
+        identity = self._joining(identity, approve)
+        part = self._prediction(identity.name, data)
+        attend(part, url, identity, self._scoring_manifest(), Path(out, _LOG), patience=patience)
+
+    def _joining(self, identity: Identity | PathLike, approve: str | None) -> Identity:
+        if (identity := _loaded(identity)).name not in self._partners:
+            raise InputError(f"this identity is {identity.name}'s, but those that join are {', '.join(self._partners)}")
+        if approve is not None:
+            self._manifest.require_fingerprint(approve)
+        return identity
+
+    def _prediction(self, name: str, data: Data | None) -> Part[Tensors]:
         taken = {port.name for files in self._files.values() for file in files for port in file.net(False).inputs}
-        for rows in torch.arange(count).split(self._batching.size):
-            outputs = await member.eval_step(peers, holding.batch(rows))
-            batches.append({key: output for key, output in outputs.items() if output.ndim and key not in taken})
-        return {key: torch.cat([batch[key] for batch in batches]) for key in batches[0]}
+        holding = Holding.of(name, data, self._id)
+        return partial(predicted, self._member(name), holding, self.lead, self._batching.size, taken)
 
     @contextmanager
     def _share(
@@ -167,6 +193,8 @@ class Federation:
         require_count("epochs", epochs, least=0)
         member, schedule, leads = self._member(name), Schedule(epochs, **options), name == self.lead
         held = Holding.of(name, data, self._id), Holding.of(name, validation, self._id)
+        if leads and not validation:
+            schedule.require_no_scores("validation")
         folder = None if out is None else RunFolder(out)
         with ExitStack() as stack:
             if folder:
@@ -187,6 +215,12 @@ class Federation:
         flows += messages.flows(self._files) + rounds.flows(self.lead, self._partners)
         settings = {"batch_size": self._batching.size, "shuffle": self._batching.shuffle, "seed": self._seed}
         return Manifest.between(parties, settings | messages.as_settings(self._files), flows)
+
+    def _scoring_manifest(self) -> Manifest:
+        """It differs from that of training, so that neither kind of call can join the other."""
+        parties = list(self._networks)
+        flows = holdings.flows(parties, self._id is not None) + messages.flows(self._files, training=False)
+        return Manifest.between(parties, self._manifest.settings | {"command": "predict"}, flows)
 
     def _require_known(self, data: Mapping[str, Any]) -> None:
         if unknown := [name for name in data if name not in self._networks]:

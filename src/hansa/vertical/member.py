@@ -10,10 +10,18 @@ from torch import Tensor
 
 from hansa.errors import InputError, require_count
 from hansa.privacy import noise
-from hansa.randomness import derive
+from hansa.randomness import derive, generator
 from hansa.vertical.compression import compress
 from hansa.vertical.gradients import Keyed, Tensors
-from hansa.vertical.messages import Activations, Interfaces, ReturnedGradients, Shape, Shapes, received
+from hansa.vertical.messages import (
+    Activations,
+    EvaluationActivations,
+    Interfaces,
+    ReturnedGradients,
+    Shape,
+    Shapes,
+    received,
+)
 from hansa.vertical.networks import device_of, seeded
 from hansa.vertical.party import Batch, Party, Pass
 from hansa.vertical.party_file import names
@@ -50,6 +58,10 @@ class Member:
         if any("label_dp" in party.config.mechanisms() for party in self.parties):
             self._label_noise = noise.uniform([len(self.parties), rows])
 
+    def shuffled(self, rows: int, round: int) -> Tensor:
+        """Gives a round's order of the rows, which is the same at every member."""
+        return torch.from_numpy(generator(derive(self.seed, "order", round)).permutation(rows))
+
     async def train_step(
         self, peers: Peers, batch: Batch, *, rows: Tensor | None = None, on_gradients: OnGradients | None = None
     ) -> Tensors:
@@ -61,13 +73,13 @@ class Member:
             passes[index] = self.parties[index].run(inputs, fixed)
             return passes[index].released
 
-        outputs = await self._forward(peers, routes, batch, run)
+        outputs = await self._forward(peers, routes, batch, run, Activations)
         await self._backward(peers, routes, passes, on_gradients)
         return outputs
 
     async def eval_step(self, peers: Peers, batch: Batch) -> Tensors:
         return await self._forward(
-            peers, self._met(False), batch, lambda i, given: self.parties[i].eval_one_step(given)
+            peers, self._met(False), batch, lambda i, given: self.parties[i].eval_one_step(given), EvaluationActivations
         )
 
     def state(self) -> dict[str, Any]:
@@ -80,10 +92,10 @@ class Member:
         self._label_noise = state["label_noise"]
 
     async def _forward(
-        self, peers: Peers, routes: Routes, batch: Batch, run: Callable[[int, Batch], Tensors]
+        self, peers: Peers, routes: Routes, batch: Batch, run: Callable[[int, Batch], Tensors], kind: type[Activations]
     ) -> Tensors:
         step, made = self.parties[0].global_step, dict[Node, Tensors]()
-        inbox = Inbox(peers, Activations, step, routes.sources)
+        inbox = Inbox(peers, kind, step, routes.sources)
         for node in routes.own:
             inputs = dict(batch)
             for line in routes.into[node]:
@@ -94,7 +106,7 @@ class Member:
                 made[node] = run(node[1], inputs)
             for peer, lines in routes.leaving[node].items():
                 content = {line.name: compress(made[node][line.name], line.compression, line.name) for line in lines}
-                await peers[peer].send(Activations(node[1], step, content))
+                await peers[peer].send(kind(node[1], step, content))
         return {name: tensor for node in routes.own for name, tensor in made[node].items()}
 
     async def _backward(

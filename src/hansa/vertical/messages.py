@@ -56,6 +56,10 @@ class Activations(Message, frozen=True):
     content: dict[str, Any]
 
 
+class EvaluationActivations(Activations, frozen=True):
+    """Its own kind, so that the log of what was sent tells scoring from training."""
+
+
 class ReturnedGradients(Message, frozen=True):
     network: int
     step: int
@@ -88,7 +92,6 @@ def flows(
     phases = {phase: interfaces(organisations, phase) for phase, on in ((True, training), (False, evaluation)) if on}
     wires = {phase: wire(nets).wires for phase, nets in phases.items()}
     pairs = list(permutations(sorted(organisations), 2))
-    protected = {name for nets in phases.values() for name in nets if any(net.protected for net in nets[name])}
     named = "the names of the networks' inputs, outputs and gradients"
     found = [Interfaces.flow("the first meeting", *pair, named, _MOST_DESCRIPTION) for pair in pairs]
     for pair in pairs:
@@ -96,7 +99,7 @@ def flows(
             found.append(Shapes.flow("the first meeting", *pair, "the types and shapes of outputs", _MOST_DESCRIPTION))
     for phase, own in wires.items():
         for pair in pairs:
-            found += _of_a_step(own, *pair, "a training step" if phase else "an evaluation step", pair[0] in protected)
+            found += _of_a_step(own, *pair, phase, organisations[pair[0]])
     return found
 
 
@@ -111,14 +114,20 @@ def _between(wires: Sequence[Wire], sender: str, recipient: str) -> list[Wire]:
     return [wire for wire in wires if (wire.source[0], wire.target[0]) == (sender, recipient)]
 
 
-def _of_a_step(wires: Sequence[Wire], sender: str, recipient: str, step: str, protected: bool) -> Iterator[Flow]:
+def _of_a_step(
+    wires: Sequence[Wire], sender: str, recipient: str, training: bool, files: Sequence[Config]
+) -> Iterator[Flow]:
+    """`files` are the sender's."""
+    kind, step = (Activations, "a training step") if training else (EvaluationActivations, "an evaluation step")
+    mechanisms = {name: eps for file in files for name, eps in read_party(file).mechanisms().items()}
     if forward := _between(wires, sender, recipient):
-        noised = "; under embedding DP, but for integers, weights and inputs that are only passed on" * protected
-        content = f"for each batch: {_listed(forward)}"
-        yield Activations.flow(step, sender, recipient, content, MOST_BYTES, IN_TRANSIT + noised)
+        noised = "; under embedding DP, but for integers, weights and inputs that are only passed on"
+        protection = IN_TRANSIT + noised * ("embedding_dp" in mechanisms)
+        yield kind.flow(step, sender, recipient, f"for each batch: {_listed(forward)}", MOST_BYTES, protection)
     if backward := [wire for wire in _between(wires, recipient, sender) if wire.keys]:
+        noised = f"; from labels randomised at epsilon {mechanisms['label_dp']:g}" if "label_dp" in mechanisms else ""
         content = f"for each batch, the gradients of: {_listed(backward)}"
-        yield ReturnedGradients.flow(step, sender, recipient, content, MOST_BYTES)
+        yield ReturnedGradients.flow(step, sender, recipient, content, MOST_BYTES, IN_TRANSIT + noised)
 
 
 def _listed(wires: Sequence[Wire]) -> str:

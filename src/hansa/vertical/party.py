@@ -106,6 +106,7 @@ class Party:
         return self._released(net, inputs, outputs)
 
     def get_compress_configs(self) -> dict[str, Compression]:
+        """Gives the declared method and bits of each compressed tensor, by name."""
         return self.config.compression()
 
     def privacy_cost(self, epochs: int = 1, *, training: bool = True) -> dict[str, float]:
@@ -189,8 +190,8 @@ class Party:
     def _spread(self, parallel: Parallel) -> None:
         if parallel.mode != "stand_alone":
             raise InputError("a subclass of Party runs on one device; remove `parallel`, or use Party itself")
-        networks = (self._trained, self.eval_network) if parallel.backend else ()
-        self._compiled = {network: torch.compile(network, backend=parallel.backend) for network in networks}
+        networks, backend = (self._trained, self.eval_network), parallel.backend
+        self._compiled = {network: torch.compile(network, backend=backend) for network in networks} if backend else {}
 
     def _batch(self, net: Net, local: Batch | None, remote: Batch | None) -> Batch:
         return {**(local or {}), **(remote or {})}

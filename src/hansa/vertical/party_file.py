@@ -2,8 +2,10 @@
 
 import os
 import re
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
 
@@ -21,6 +23,7 @@ Name: TypeAlias = Annotated[str, Meta(min_length=1, max_length=256)]
 Sens: TypeAlias = float | str | None  # a number to fill with, the key of a received gradient, or ones
 Compression: TypeAlias = tuple[Literal["min_max", "bit_pack"], Annotated[int, Meta(ge=1, le=8)]]
 
+_MECHANISMS = ("label_dp", "embedding_dp")
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
 
@@ -33,6 +36,7 @@ class Named(Struct, frozen=True):
 
 
 class Port(Named, frozen=True):
+    source: Any = None
     destination: Any = None
     compress_type: Literal["min_max", "bit_pack", "no_compress"] | None = None
     bit_num: Any = 8
@@ -158,11 +162,32 @@ def _parse(settings: Any) -> PartyFile:
         file = msgspec.convert(settings, PartyFile)
     except msgspec.ValidationError as error:
         raise InputError(str(error).replace("`$.", "`")) from None
+    for key in _unknown_keys(settings, file):
+        _ignore(key)
     _check_names(file)
     file.compression()
     if "label_dp" in file.mechanisms() and file.label() is None:
         raise InputError("`privacy.label_dp` needs `model.eval_net.gt` to name the training input that is the label")
     return file
+
+
+def _unknown_keys(given: Any, parsed: Any, path: str = "") -> Iterator[str]:
+    if isinstance(parsed, Struct) and isinstance(given, Mapping):
+        for key, value in given.items():
+            inner = f"{path}.{key}".lstrip(".")
+            yield from _unknown_keys(value, getattr(parsed, key), inner) if key in parsed.__struct_fields__ else [inner]
+    elif isinstance(parsed, list) and isinstance(given, list):
+        for index, pair in enumerate(zip(given, parsed, strict=True)):
+            yield from _unknown_keys(*pair, f"{path}[{index}]")
+
+
+def _ignore(key: str) -> None:
+    """The format ignores unknown keys. A slip must not turn privacy off, though."""
+    if get_close_matches(key.rpartition(".")[2].lower(), ("privacy", *_MECHANISMS), cutoff=0.8):
+        raise InputError(
+            f"`{key}` would protect nothing; write `privacy:` unindented, and `label_dp:` or `embedding_dp:` under it"
+        )
+    warnings.warn(f"the key `{key}` of a party file is unknown, and is ignored", stacklevel=1)
 
 
 def _check_names(file: PartyFile) -> None:
@@ -179,8 +204,8 @@ def _check_names(file: PartyFile) -> None:
 
 
 def _eps(name: str, section: Any) -> float | None:
-    if name not in ("label_dp", "embedding_dp"):
-        raise InputError(f"there is no key `privacy.{name}`; choose from label_dp, embedding_dp")
+    if name not in _MECHANISMS:
+        raise InputError(f"there is no key `privacy.{name}`; choose from {', '.join(_MECHANISMS)}")
     if not isinstance(section, Mapping) or set(section) != {"eps"}:
         raise InputError(f"`privacy.{name}` must have the key `eps`, and no other")
     eps = as_number(section["eps"])

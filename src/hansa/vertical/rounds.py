@@ -15,9 +15,10 @@ import msgspec
 
 from hansa.errors import InputError, require_count
 from hansa.learning.folder import RunFolder
-from hansa.learning.history import Criterion, Record
+from hansa.learning.history import Record
 from hansa.learning.pacing import Pacing
 from hansa.learning.run import Progress
+from hansa.learning.scoring import Judging
 from hansa.manifest import Flow
 from hansa.wire.channel import Message, Peers
 
@@ -39,26 +40,27 @@ class Learner(Protocol):
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """The arguments of `Job.run` of the same names. Only the lead's count, but all must agree on `keep`."""
+class Schedule(Judging):
+    """Only the lead's counts, but all must agree on `keep`."""
 
     rounds: int
-    stop: Callable[[Sequence[Record]], bool] | None = None
-    best: str | None = None
-    keep: str = "last"
     checkpoint_every: int | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_count("rounds", self.rounds, least=0)
-        if self.keep not in ("last", "best"):
-            raise InputError(f"`keep` must be 'last' or 'best', not {self.keep!r}")
+
+    def require_no_scores(self, argument: str) -> None:
+        """For a run without validation rows, which that argument would give."""
+        if self.best or self.keep == "best" or self.watches_validation:
+            raise InputError(f"`best`, `keep='best'` and `Patience` need rows to score; pass `{argument}`")
 
     def has_ended(self, history: Sequence[Record]) -> bool:
-        return len(history) >= self.rounds or bool(history and self.stop and self.stop(history))
+        return len(history) >= self.rounds or self.stops(history)
 
     def cost(self, record: Record) -> float | None:
         """Gives a number that is lower for a better model. Only validation scores rank a model."""
-        criterion = Criterion.parse(self.best) if self.best else Criterion.among(record.validation)
+        criterion = self.criterion(record.validation)
         return criterion.cost(record.validation) if criterion else None
 
 

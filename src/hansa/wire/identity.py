@@ -52,6 +52,7 @@ class Identity:
 
     @classmethod
     def load(cls, folder: PathLike) -> Self:
+        """Reads one party's folder of keys, as `provision` writes it."""
         folder = Path(folder)
         if not (folder / files.CERTIFICATE).is_file():
             raise InputError(_why_no_identity(folder))

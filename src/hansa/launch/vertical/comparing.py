@@ -8,13 +8,14 @@ from torch import Tensor
 
 from hansa import randomness
 from hansa.launch.outcome import Outcome, PartnerOutcome, Reporter, Scores
-from hansa.launch.vertical.holding import Holding
-from hansa.launch.vertical.joint import JointModel, Rows, rows_of, scores_of
+from hansa.launch.vertical.joint import JointModel, rows_of, scores_of
+from hansa.launch.vertical.party_table import PartyTable
 from hansa.learning.history import Record
 from hansa.metrics.curves import curves_of
 from hansa.prepare import Preparation
 from hansa.protocols import psi
 from hansa.vertical.rounds import run_rounds
+from hansa.vertical.rows import Rows
 from hansa.wire.channel import Peers
 
 
@@ -22,7 +23,7 @@ from hansa.wire.channel import Peers
 class Comparison:
     """`is_held` marks the common rows that are `held_out`."""
 
-    holding: Holding
+    own: PartyTable
     model: JointModel
     part: dict[str, Tensor]
     overlap: psi.Overlap
@@ -32,7 +33,7 @@ class Comparison:
 
     async def added_to(self, outcome: Outcome, peers: Peers, history: Sequence[Record]) -> Outcome:
         """Every party takes part, and only the label holder's outcome gains anything."""
-        seat, task = self.holding.seat, self.model.task
+        seat, task = self.own.seat, self.model.task
         joint, *without = [await self._outputs(peers, shuffler) for shuffler in (None, *seat.partners)]
         if not seat.is_lead:
             return outcome
@@ -44,23 +45,24 @@ class Comparison:
         drawn = {"validation": joint, "alone": alone}.items()
         curves = {name: curves_of(found, self.held_out.labels, task) for name, found in drawn if found is not None}
         assert outcome.vertical
-        figures = replace(outcome.vertical, alone=self._scores(alone), partners=partners)
+        epsilon = seat.vertical.label_epsilon
+        figures = replace(outcome.vertical, alone=self._scores(alone), partners=partners, label_epsilon=epsilon)
         return replace(outcome, validation=self._scores(joint), vertical=figures, curves=curves)
 
     async def _outputs(self, peers: Peers, shuffler: str | None) -> Tensor | None:
         if not len(features := self.held_out.features):
             return None
-        if shuffler == self.holding.seat.name:
-            order = randomness.generator(randomness.derive(self.holding.seat.seed, "shuffled"))
+        if shuffler == self.own.seat.name:
+            order = randomness.generator(randomness.derive(self.own.seat.seed, "shuffled"))
             features = features[order.permutation(len(features))]
         return await self.model.predict(peers, self.part, features)
 
     async def _alone(self) -> Tensor | None:
         """Alone, the label holder would learn from all of its rows, and not only from the common ones."""
-        joint, preparation, seat = self.model, self.model.features, self.holding.seat
+        joint, preparation, seat = self.model, self.model.features, self.own.seat
         assert isinstance(preparation, Preparation)
         held = set(compress(self.overlap.ids, self.is_held.tolist()))
-        table = self.holding.table.take(self.holding.ids.positions(sorted(set(self.holding.ids.distinct) - held)))
+        table = self.own.table.take(self.own.ids.positions(sorted(set(self.own.ids.distinct) - held)))
         model = type(joint)(seat, [], preparation, joint.task, encrypts=False)
         training = rows_of(model, preparation.labelled(table)[0])
         if not preparation.width:
@@ -73,7 +75,7 @@ class Comparison:
     def _scores(self, outputs: Tensor | None) -> Scores:
         if outputs is None or self.held_out.labels is None:
             return {}
-        return scores_of(outputs, self.held_out.labels, self.model.task, self.holding.seat.file.metrics)
+        return scores_of(outputs, self.held_out.labels, self.model.task, self.own.seat.file.metrics)
 
 
 def _constant(rows: Rows, classes: int) -> Tensor:

@@ -13,13 +13,17 @@ def explained(file: JobFile) -> str:
 
 
 def _summary(seat: Seat) -> Iterator[str]:
-    lead, partners = seat.lead, " and ".join(seat.partners)
+    lead, partners, scoring = seat.lead, " and ".join(seat.partners), manifest_of(seat.file, training=False)
     yield f"The job learns to predict {lead}'s {quoted(seat.table.label)}, also from the columns of {partners}."
     yield f"Rows are matched by {quoted(seat.id)}. Every party learns the ids that all have, and no other id."
+    for party, column in seat.vertical.ids.items():
+        yield f"{party} calls that column {quoted(column)}."
     if len(seat.partners) > 1:
         yield f"{lead} also learns which of its ids each single partner has."
+    yield "Every other column of each party is learned from, unless it is ignored, or looks like ids or free text."
     if seat.ignored:
         yield f"No cell leaves, or is learned from, in: {', '.join(map(quoted, seat.ignored))}."
     yield "It runs no code from the job's folder. Each party keeps its own columns' names and its share of the model."
     yield from kind_of(seat).revealed(seat)
     yield f"Scoring new rows repeats the matching and the evaluation step, and only {lead} gets the scores."
+    yield f"Each party starts that itself, as a job with the fingerprint {scoring.fingerprint}."

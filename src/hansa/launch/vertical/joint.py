@@ -1,7 +1,6 @@
 """What the commands need of a kind of vertical model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import ClassVar, Protocol, TypeVar
 
 from torch import Tensor
@@ -14,23 +13,10 @@ from hansa.metrics import Score, Task
 from hansa.prepare.preparation import Features, Preparation
 from hansa.tabular.rows import as_pair
 from hansa.vertical.rounds import Learner, Schedule
+from hansa.vertical.rows import Rows
 from hansa.wire.channel import Peers
 
 F = TypeVar("F", bound=Features)
-
-
-@dataclass(frozen=True)
-class Rows:
-    """Every party has the same people in the same order. Only the label holder has `labels`."""
-
-    features: Tensor
-    labels: Tensor | None
-
-    def __len__(self) -> int:
-        return len(self.features)
-
-    def __getitem__(self, which: Tensor) -> "Rows":
-        return Rows(self.features[which], None if self.labels is None else self.labels[which])
 
 
 class PartLearner(Learner, Protocol):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hansa import randomness
 from hansa.errors import InputError
-from hansa.launch.vertical.joint import F, Rows, scores_of
+from hansa.launch.vertical.joint import F, scores_of
 from hansa.launch.vertical.seat import Seat
 from hansa.learning.history import Record, plain
 from hansa.manifest import Flow
@@ -24,6 +24,7 @@ from hansa.vertical.leakage import leakage
 from hansa.vertical.member import Member
 from hansa.vertical.party import Party
 from hansa.vertical.rounds import Schedule
+from hansa.vertical.rows import Rows
 from hansa.wire.channel import Peers
 
 _SCORED_AT_ONCE = 16_384
@@ -68,7 +69,7 @@ class SplitNetwork:
         steps = recipe.rounds_for(len(training))
         rounds = file.rounds or max(math.ceil(steps / _batches_in(training)), _FEWEST_ROUNDS)
         stop = Patience(math.ceil(rounds / 3)) if len(held_out) and not file.rounds else None
-        return Schedule(rounds, stop, keep="best" if len(held_out) else "last", checkpoint_every=file.checkpoint_every)
+        return Schedule(rounds, file.checkpoint_every, stop=stop, keep="best" if len(held_out) else "last")
 
     def learner(self, training: Rows, held_out: Rows) -> "_Learner":
         return _Learner(self, training, held_out)
@@ -121,8 +122,7 @@ class _Learner:
         if not self._has_met:
             await self._member.meet(peers, self._batch(torch.arange(2)))
             self._has_met = True
-        order = randomness.generator(randomness.derive(self._model.seat.seed, "order", round))
-        batches = torch.from_numpy(order.permutation(len(self._training))).tensor_split(_batches_in(self._training))
+        batches = self._member.shuffled(len(self._training), round).tensor_split(_batches_in(self._training))
         leaked: dict[str, float | None] = {}
         total = await self._step(peers, batches[0], partial(self._watch, leaked, batches[0]))
         for rows in batches[1:]:

@@ -3,11 +3,6 @@
 from dataclasses import dataclass
 from typing import Self
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from hansa import randomness
 from hansa.data.tables import Table, quoted
 from hansa.errors import InputError
 from hansa.launch import tables
@@ -15,13 +10,12 @@ from hansa.launch.ids import Ids, ids_of
 from hansa.launch.job_file import TableFile
 from hansa.launch.outcome import Reporter
 from hansa.launch.vertical.seat import Seat
-from hansa.prepare.rows import hashed
 from hansa.protocols import psi
 from hansa.wire.channel import Peers
 
 
 @dataclass(frozen=True)
-class Holding:
+class PartyTable:
     seat: Seat
     table: Table
     ids: Ids
@@ -41,6 +35,11 @@ class Holding:
 
     @classmethod
     def of(cls, seat: Seat, table: Table, reporter: Reporter, *, repeats: bool = False) -> Self:
+        if seat.id not in table:
+            raise InputError(
+                f"{table.source} has no column {quoted(seat.id)}; {table.suggestion(seat.id)} "
+                "(if the parties call their ids differently, give --id once for each)"
+            )
         ids = ids_of(table, seat.id, repeats=repeats)
         for notice in ids.notices:
             reporter.notice(notice)
@@ -56,19 +55,12 @@ class Holding:
         return overlap, self.table.take(self.ids.positions(overlap.ids))
 
 
-def are_held_out(ids: list[str], seat: Seat) -> Tensor:
-    """Decided by the ids alone, so all parties agree with no word."""
-    keys = np.fromiter(map(hashed, ids), np.int64, len(ids))
-    draws = randomness.fold(keys, randomness.derive(seat.seed, "held out"))
-    return torch.from_numpy((draws >> 10) < seat.table.held_out * 2**53)
-
-
 def _labelled(table: Table, seat: Seat, reporter: Reporter) -> Table:
     label = seat.table.label
     if label not in table:
         raise InputError(
-            f"{table.source} has no column {quoted(label)}, and the first party must have the label; "
-            f"{table.suggestion(label)}"
+            f"{table.source} has no column {quoted(label)}; {table.suggestion(label)} "
+            "(the party with the label must be named first)"
         )
     if not (is_filled := table[label].is_filled).any():
         raise InputError(f"{table.source} has no row with a label in {quoted(label)}")

@@ -7,21 +7,22 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from hansa.data.tables import read_table
+from hansa.data.tables import Table, read_table
 from hansa.errors import InputError
 from hansa.launch import tables
 from hansa.launch.ids import Ids, explain_overlap
 from hansa.launch.job_file import Spelling, TableFile
 from hansa.launch.outcome import Reporter
 from hansa.launch.store import Store
-from hansa.launch.vertical.holding import Holding
 from hansa.launch.vertical.models import kind_of
 from hansa.launch.vertical.parts import StoredPart, stored_features
+from hansa.launch.vertical.party_table import PartyTable
 from hansa.launch.vertical.seat import Seat
 from hansa.launch.vertical.terms import KindOfTask, ModelMark
 from hansa.metrics import Task
 from hansa.prepare import Preparation
 from hansa.prepare.preparation import Features
+from hansa.prepare.surprises import Surprises
 from hansa.tabular.models import task_of
 from hansa.tabular.scores_file import Predictions, write_scores
 from hansa.wire.channel import Peers
@@ -37,7 +38,7 @@ class Scored:
 
 @dataclass(frozen=True)
 class Prediction:
-    holding: Holding
+    own: PartyTable
     part: StoredPart
     features: Features
     reporter: Reporter
@@ -52,22 +53,23 @@ class Prediction:
         table, features = read_table(tables.path_of(entry), **options), stored_features(seat, folder)
         for feature in features.parts:
             _ = table[feature.column]
-        return cls(Holding.of(seat, table, reporter, repeats=seat.is_lead), part, features, reporter)
+        return cls(PartyTable.of(seat, table, reporter, repeats=seat.is_lead), part, features, reporter)
 
     async def __call__(self, peers: Peers) -> Scored | None:
-        seat = self.holding.seat
+        seat = self.own.seat
         task = await (self._announce if seat.is_lead else self._hear)(peers)
-        overlap, table = await self.holding.matched(peers, self.reporter)
+        overlap, table = await self.own.matched(peers, self.reporter)
         model, outputs = kind_of(seat)(seat, seat.partners, self.features, task, encrypts=False), None
         if overlap.count:
             outputs = await model.predict(peers, self.part.tensors, self.features.features(table))
+            self._tell_of_surprises(table)
         if not seat.is_lead:
             return None
-        places = torch.from_numpy(self.holding.ids.places(overlap.ids))
+        places = torch.from_numpy(self.own.ids.places(overlap.ids))
         return Scored(torch.zeros(len(places), task.classes or 1) if outputs is None else outputs[places], places >= 0)
 
     def write(self, scored: Scored, out: Path, overwrite: bool, beside: list[Ids]) -> None:
-        table, preparation = self.holding.table, self.features
+        table, preparation = self.own.table, self.features
         assert isinstance(preparation, Preparation)
         label = preparation.label.column
         labels = table[label].text.to_list() if label in table else None
@@ -80,6 +82,11 @@ class Prediction:
                 f"they have no prediction, and `matched` is false. {why or ''}".strip()
             )
 
+    def _tell_of_surprises(self, table: Table) -> None:
+        (surprises := Surprises(self.features)).add(table)
+        for notice in surprises.notices():
+            self.reporter.notice(notice)
+
     async def _announce(self, peers: Peers) -> Task:
         assert isinstance(self.features, Preparation)
         for peer in peers.values():
@@ -88,7 +95,7 @@ class Prediction:
         return task_of(self.features)
 
     async def _hear(self, peers: Peers) -> Task:
-        seat = self.holding.seat
+        seat = self.own.seat
         if (await peers[seat.lead].receive(ModelMark)).mark != self.part.mark:
             raise InputError(f"the models of {seat.name} and {seat.lead} are of different runs; use the same run's")
         return (await peers[seat.lead].receive(KindOfTask)).task

@@ -1,7 +1,7 @@
 """Runs every party of a vertical job in one process."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,13 +12,14 @@ from hansa.launch import tables
 from hansa.launch.job_file import JobFile, TableFile
 from hansa.launch.outcome import Outcome, Reporter
 from hansa.launch.store import Store
-from hansa.launch.vertical.holding import Holding
 from hansa.launch.vertical.joint import scores_of
 from hansa.launch.vertical.models import kind_of, manifest_of
+from hansa.launch.vertical.party_table import PartyTable
 from hansa.launch.vertical.prediction import Prediction, Scored
 from hansa.launch.vertical.seat import Seat, seats_of
 from hansa.launch.vertical.training import Training
 from hansa.learning.history import Record
+from hansa.manifest import Manifest
 from hansa.metrics.curves import curves_of
 from hansa.prepare import Preparation
 from hansa.tabular.models import task_of
@@ -26,8 +27,8 @@ from hansa.tabular.rows import as_pair
 from hansa.wire.memory import in_memory
 
 
-def simulate(file: JobFile, store: Store, reporter: Reporter, unrecorded: Reporter | None = None) -> Outcome:
-    """Starts a run, or goes on with the one in `store`."""
+def simulate(file: JobFile, store: Store, reporter: Reporter, unrecorded: Reporter) -> Outcome:
+    """Starts a run, or goes on with the one in `store`. What is said of a partner's file is kept only in its folder."""
     seats, manifest = seats_of(file), manifest_of(file)
     if not isinstance(file.sites, dict) or file.sites.keys() != {seat.name for seat in seats}:
         raise InputError("`sites` must give each party's file; a run between real sites goes on with `hansa serve`")
@@ -35,28 +36,41 @@ def simulate(file: JobFile, store: Store, reporter: Reporter, unrecorded: Report
         raise InputError(f"give a test file for each of the {len(seats)} parties, in their order")
     if shortcut := None if file.simulator.protocols else kind_of(seats[0]).without_protocols:
         reporter.notice(shortcut)
-    unsited = msgspec.structs.replace(file, sites=None, test=None)
-    seats = [seats[0], *(Seat(unsited, seat.name) for seat in seats[1:])]
-    holdings = [Holding.to_train(seat, file.sites[seat.name], reporter) for seat in seats]
-    parts, beside = {}, tuple(holding.ids for holding in holdings)
-    for seat, holding in zip(seats, holdings, strict=True):
-        own, told = (store, reporter) if seat.is_lead else (Store(seat.folder_in(store.path)), _NoProgress(reporter))
-        own.require_same_inputs({seat.name: (digest := tables.digest(file.sites[seat.name], file.table))})
-        parts[seat.name] = Training(holding, digest, own, manifest, told, file.simulator.protocols, beside)
-    outcome = in_memory(parts, manifest=None if shortcut else manifest)[seats[0].name]
+    with ExitStack() as folders:
+        parts = _trainings(file, manifest, store, reporter, _NoProgress(unrecorded), folders)
+        outcome = in_memory(parts, manifest=None if shortcut else manifest)[seats[0].name]
     if file.test:
-        store.keep_outcome(outcome := _tested(outcome, file, store.path, reporter))
+        store.keep_outcome(outcome := _tested(outcome, file, store.path, reporter, unrecorded))
     return outcome
+
+
+def _trainings(
+    file: JobFile, manifest: Manifest, store: Store, reporter: Reporter, to_partners: Reporter, folders: ExitStack
+) -> dict[str, Training]:
+    assert isinstance(file.sites, dict)
+    unsited, parts = msgspec.structs.replace(file, sites=None, test=None), {}
+    for seat in seats_of(file):
+        kept, told, entry = store, reporter, file.sites[seat.name]
+        if not seat.is_lead:
+            seat, kept = Seat(unsited, seat.name), Store(seat.folder_in(store.path))
+            told = folders.enter_context(kept.recording(to_partners, seat.name))
+        own, digest = PartyTable.to_train(seat, entry, told), tables.digest(entry, file.table)
+        kept.require_same_inputs({seat.name: digest})
+        parts[seat.name] = Training(own, digest, kept, manifest, told, file.simulator.protocols)
+    beside = tuple(part.own.ids for part in parts.values())
+    return {name: replace(part, beside=beside) for name, part in parts.items()}
 
 
 def predict(run: Path, entries: Sequence[TableFile], out: Path, overwrite: bool, reporter: Reporter) -> int:
     """Writes a scores file, and returns the number of its rows."""
-    parts, scored = _scored(run, entries, reporter)
-    parts[0].write(scored, out, overwrite, [part.holding.ids for part in parts])
+    parts, scored = _scored(run, entries, reporter, reporter)
+    parts[0].write(scored, out, overwrite, [part.own.ids for part in parts])
     return len(scored.matched)
 
 
-def _scored(run: Path, entries: Sequence[TableFile], reporter: Reporter) -> tuple[list[Prediction], Scored]:
+def _scored(
+    run: Path, entries: Sequence[TableFile], reporter: Reporter, unrecorded: Reporter
+) -> tuple[list[Prediction], Scored]:
     if not (file := Store(run).job()).vertical:
         raise InputError(f"{run} is not a vertical run; use `hansa predict`")
     seats = seats_of(file)
@@ -67,7 +81,7 @@ def _scored(run: Path, entries: Sequence[TableFile], reporter: Reporter) -> tupl
             f"{run} does not have {lacking[0]}'s share of the model; use `hansa vertical predict serve` and `join`"
         )
     parts = [
-        Prediction.of(seat.folder_in(run), entry, reporter if seat.is_lead else _NoProgress(reporter))
+        Prediction.of(seat.folder_in(run), entry, reporter if seat.is_lead else _NoProgress(unrecorded))
         for seat, entry in zip(seats, entries, strict=True)
     ]
     named = {seat.name: part for seat, part in zip(seats, parts, strict=True)}
@@ -76,10 +90,10 @@ def _scored(run: Path, entries: Sequence[TableFile], reporter: Reporter) -> tupl
     return parts, scored
 
 
-def _tested(outcome: Outcome, file: JobFile, run: Path, reporter: Reporter) -> Outcome:
+def _tested(outcome: Outcome, file: JobFile, run: Path, reporter: Reporter, unrecorded: Reporter) -> Outcome:
     entries = [TableFile(file=entry) if isinstance(entry, str) else entry for entry in file.test or ()]
-    (lead, *_), scored = _scored(run, entries, reporter)
-    preparation, table = lead.features, lead.holding.table
+    (lead, *_), scored = _scored(run, entries, reporter, unrecorded)
+    preparation, table = lead.features, lead.own.table
     assert isinstance(preparation, Preparation)
     counts = scored.matched.numpy() & preparation.has_label(table).to_numpy()
     if not counts.all():

@@ -12,15 +12,15 @@ from hansa.launch import tables
 from hansa.launch.job_file import JobFile, TableFile
 from hansa.launch.outcome import Outcome, Reporter
 from hansa.launch.store import Store
-from hansa.launch.vertical.holding import Holding
 from hansa.launch.vertical.models import manifest_of
+from hansa.launch.vertical.party_table import PartyTable
 from hansa.launch.vertical.prediction import Prediction
 from hansa.launch.vertical.seat import Seat, seats_of
 from hansa.launch.vertical.training import Training
 from hansa.manifest import Manifest
 from hansa.wire.channel import Part, Peers
 from hansa.wire.identity import Identity
-from hansa.wire.parties import attend, host, parties_at
+from hansa.wire.parties import attend, host, require_job_at
 
 T = TypeVar("T")
 
@@ -60,21 +60,20 @@ class Place:
 
 
 def check(file: JobFile, place: Place, data: TableFile | None, reporter: Reporter) -> None:
-    """Tries the data, the connection and the certificate. Nothing is sent."""
+    """Tries the data, the connection, the certificate and the job. Nothing is sent."""
     seat, manifest = place.seat(file), _approved(file, place)
-    Holding.to_train(seat, _given(data), reporter)
-    if (theirs := parties_at(place.address, place.identity, patience=0)) != list(manifest.parties):
-        raise InputError(f"the job at {place.address} is between {', '.join(theirs)}; use the same job file")
+    PartyTable.to_train(seat, _given(data), reporter)
+    require_job_at(place.address, place.identity, manifest, patience=place.patience or 0)
 
 
 def train(file: JobFile, place: Place, data: TableFile | None, out: Path, reporter: Reporter) -> Outcome:
     seat, manifest = place.seat(replace(file, sites=None, test=None)), _approved(file, place)
     with (store := Store(out)).recording(reporter, None if seat.is_lead else seat.name) as reporter:
-        holding = Holding.to_train(seat, _given(data), reporter)
+        own = PartyTable.to_train(seat, _given(data), reporter)
         digest = tables.digest(_given(data), file.table)
         if store.holds(file):
             store.require_same_inputs({seat.name: digest})
-        part = Training(holding, digest, store, manifest, reporter, encrypts=True)
+        part = Training(own, digest, store, manifest, reporter, encrypts=True)
         return place.meet(part, manifest, out, reporter, store.outcome())
 
 
@@ -92,7 +91,7 @@ def predict(
         nonlocal overwrite
         if (scored := await prediction(peers)) is None or out is None:
             return None
-        prediction.write(scored, out, overwrite, [prediction.holding.ids])
+        prediction.write(scored, out, overwrite, [prediction.own.ids])
         overwrite = True  # it is called again if a partner restarts before it has heard the end
         return len(scored.matched)
 

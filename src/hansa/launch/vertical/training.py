@@ -12,10 +12,10 @@ from hansa.launch.job_file import agreed_settings
 from hansa.launch.outcome import Outcome, Reporter, VerticalOutcome
 from hansa.launch.store import Store
 from hansa.launch.vertical.comparing import Comparison
-from hansa.launch.vertical.holding import Holding, are_held_out
 from hansa.launch.vertical.joint import JointModel, rows_of
 from hansa.launch.vertical.models import kind_of
 from hansa.launch.vertical.parts import StoredPart
+from hansa.launch.vertical.party_table import PartyTable
 from hansa.launch.vertical.seat import Seat
 from hansa.launch.vertical.terms import KindOfTask, NamedColumns
 from hansa.learning.folder import RunFolder
@@ -23,6 +23,7 @@ from hansa.manifest import Manifest
 from hansa.prepare import Preparation
 from hansa.prepare.own import own_features, own_preparation
 from hansa.prepare.preparation import Features
+from hansa.prepare.rows import held_out_ids
 from hansa.protocols import psi
 from hansa.tabular.models import task_of
 from hansa.vertical.rounds import run_rounds
@@ -35,7 +36,7 @@ _FEWEST_ROWS = 10  # to train on, and to hold out
 class Training:
     """`beside` holds the others' ids if they are on this machine, to explain a small overlap."""
 
-    holding: Holding
+    own: PartyTable
     digest: str
     store: Store
     manifest: Manifest
@@ -45,13 +46,13 @@ class Training:
 
     @property
     def seat(self) -> Seat:
-        return self.holding.seat
+        return self.own.seat
 
     async def __call__(self, peers: Peers) -> Outcome:
-        overlap, table = await self.holding.matched(peers, self.reporter)
+        overlap, table = await self.own.matched(peers, self.reporter)
         self._require_enough(overlap)
         model = await (self._lead if self.seat.is_lead else self._follow)(peers, table)
-        rows, is_held = rows_of(model, table), are_held_out(overlap.ids, self.seat)
+        rows, is_held = rows_of(model, table), held_out_ids(overlap.ids, self.seat.table.held_out, self.seat.seed)
         if min(int(is_held.sum()), int((~is_held).sum())) < _FEWEST_ROWS:
             self._tell("there are too few rows to hold any out, so the model is not validated")
             is_held = torch.zeros_like(is_held)
@@ -64,10 +65,10 @@ class Training:
                 trained = await run_rounds(learner, peers, self.seat.lead, schedule, folder, advance)
             StoredPart(self.seat.name, trained.mark, part := learner.part()).write(self.store.path)
             last = trained.history[-1]
-            figures = VerticalOutcome(self.seat.lead, self.holding.table.height, overlap.count, len(held_out), {}, {})
+            figures = VerticalOutcome(self.seat.lead, self.own.table.height, overlap.count, len(held_out), {}, {})
             outcome = Outcome(model.task.kind, last.round, trained.model_round, trained.stopped_early, last.loss)
             outcome = replace(outcome, vertical=figures, importance=model.importance(part))
-            comparison = Comparison(self.holding, model, part, overlap, is_held, held_out, self.reporter)
+            comparison = Comparison(self.own, model, part, overlap, is_held, held_out, self.reporter)
             self.store.keep_outcome(outcome := await comparison.added_to(outcome, peers, trained.history))
         return outcome
 
@@ -109,14 +110,14 @@ class Training:
         self.store.keep_flows(self.manifest.flows, self.manifest.fingerprint)
 
     def _named_columns(self) -> NamedColumns:
-        return NamedColumns([name in self.holding.table for name in self.seat.named_columns])
+        return NamedColumns([name in self.own.table for name in self.seat.named_columns])
 
     def _require_enough(self, overlap: psi.Overlap) -> None:
         common = overlap.count
-        words = explain_overlap(common, list(self.beside) or [self.holding.ids], overlap.sizes.values())
+        words = explain_overlap(common, list(self.beside) or [self.own.ids], overlap.sizes.values())
         if common < _FEWEST_ROWS:
             raise InputError(f"training needs {_FEWEST_ROWS} common rows at least. {words or ''}".strip())
-        self._tell(words or f"{common:,} of {self.seat.name}'s {self.holding.table.height:,} rows are common to all")
+        self._tell(words or f"{common:,} of {self.seat.name}'s {self.own.table.height:,} rows are common to all")
 
     def _tell(self, notice: str) -> None:
         """Says what all parties find once, if they are on one machine."""

@@ -11,13 +11,14 @@ from hansa.boosting.settings import BLIND_ROUNDS, PATIENCE, ROUNDS
 from hansa.errors import InputError
 from hansa.launch.parts import Parts
 from hansa.launch.trees import by_column
-from hansa.launch.vertical.joint import F, PartLearner, Rows
+from hansa.launch.vertical.joint import F, PartLearner
 from hansa.launch.vertical.seat import Seat
 from hansa.manifest import Flow
 from hansa.metrics import Task
 from hansa.prepare.preparation import Features
 from hansa.stop import Patience
 from hansa.vertical.rounds import Schedule
+from hansa.vertical.rows import Rows
 from hansa.wire.channel import Peers
 
 
@@ -43,7 +44,8 @@ class JointTrees:
         return [
             f"Gradients leave {seat.lead} only under Paillier encryption, and thresholds stay with a column's owner.",
             f"{seat.lead} learns sums of gradients for each of a partner's candidate splits, and how the winners part "
-            "the rows. Partners learn which rows share a node, which tells something of their labels.",
+            "the rows. From those it can work out the rows' order in each of a partner's columns, but no value.",
+            "Partners learn which rows share a node, which over many rounds tells much of their labels.",
         ]
 
     @staticmethod
@@ -54,14 +56,12 @@ class JointTrees:
         file, validates = self.seat.file, bool(len(held_out))
         rounds = file.rounds or (ROUNDS if validates else BLIND_ROUNDS)
         stop = Patience(PATIENCE) if validates and not file.rounds else None
-        return Schedule(rounds, stop, keep="best" if validates else "last", checkpoint_every=file.checkpoint_every)
+        return Schedule(rounds, file.checkpoint_every, stop=stop, keep="best" if validates else "last")
 
     def learner(self, training: Rows, held_out: Rows) -> PartLearner:
-        rows = vertical.Rows(training.features, training.labels)
-        validation = vertical.Rows(held_out.features, held_out.labels) if len(held_out) else None
         seat, categorical = self.seat, self.features.categorical
         job = _job(seat, self.task)
-        return job.learner(seat.name, seat.lead, self.partners, rows, validation, categorical, self.encrypts)
+        return job.learner(seat.name, seat.lead, self.partners, training, held_out, categorical, self.encrypts)
 
     async def predict(self, peers: Peers, part: dict[str, Tensor], features: Tensor) -> Tensor | None:
         return await vertical.predict(peers, self.seat.lead, part, features)

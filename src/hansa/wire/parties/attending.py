@@ -51,13 +51,22 @@ def attend(
 
 def parties_at(url: str, identity: Identity, *, patience: float | None = None) -> list[str]:
     """Asks the listener who takes part. That is only its word, so show the answer to the user."""
-    with closing(Connection(url, identity.client_context())) as connection:
-        manifest = persist(partial(_manifest_at, connection), lambda: patience)
+    manifest = _asked_for_manifest(url, identity, patience)
     with suppress(*MISFITS):
         parties = msgspec.convert(msgspec.convert(manifest, Manifest).parties, list[str])
         if len(parties) > 1 and all(map(str.isprintable, parties)):
             return parties
     raise MessageError(f"{url} does not say who takes part; use the same version of Hansa")
+
+
+def require_job_at(url: str, identity: Identity, manifest: Manifest, *, patience: float | None = None) -> None:
+    """Compares the listener's job with this one, and sends nothing."""
+    manifest.require_same(_asked_for_manifest(url, identity, patience))
+
+
+def _asked_for_manifest(url: str, identity: Identity, patience: float | None) -> Any:
+    with closing(Connection(url, identity.client_context())) as connection:
+        return persist(partial(_manifest_at, connection), lambda: patience)
 
 
 def _manifest_at(connection: Connection) -> Any:

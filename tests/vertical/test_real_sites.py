@@ -1,0 +1,40 @@
+"""A chain of three organisations over TLS on loopback, against the same chain in one process."""
+
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import safetensors.torch
+import split_chain
+from federation import free_port
+from split_chain import DATA, NEW, chain, federation
+from split_parts import weights
+from torch.testing import assert_close
+
+import hansa
+
+
+def exit_codes(name, folder, port, deaths):
+    for dies_after in (*deaths, 0):
+        command = [sys.executable, split_chain.__file__, name, folder, str(port), str(dies_after)]
+        yield subprocess.run(command, check=False, timeout=300).returncode
+
+
+@pytest.mark.parametrize("victim", ["bank", "shop"])
+def test_three_processes_train_and_predict_as_one_after_a_kill(tmp_path, victim):
+    hansa.provision(tmp_path / "keys", hub="localhost", sites=["cloud", "shop"])
+    expected, port = chain(), free_port()
+    federation(expected).run(DATA, 4)
+    with ThreadPoolExecutor(3) as threads:
+        codes = threads.map(lambda name: list(exit_codes(name, tmp_path, port, [3] * (name == victim))), expected)
+    assert list(codes) == [[9, 0] if name == victim else [0] for name in expected]
+    for name, own in weights(expected).items():
+        part = safetensors.torch.load_file(tmp_path / name / "model.safetensors")
+        assert_close(part, {f"0.{key}": weight for key, weight in own.items()}, atol=0, rtol=0)
+    assert_close(safetensors.torch.load_file(tmp_path / "scores"), federation(expected).predict(NEW), atol=0, rtol=0)
+    entries = [json.loads(line) for line in (tmp_path / "shop/sent.jsonl").read_text().splitlines()]
+    steps = {(entry["to"], entry["sent"][0]["step"]) for entry in entries}
+    assert {("cloud", "a training step"), ("cloud", "an evaluation step")} <= steps
+    assert ("bank", "a training step") not in steps
