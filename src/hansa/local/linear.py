@@ -76,6 +76,10 @@ class InPlace(Optimized):
         super().__init__(start)
         self.start, self.rate, self.pull = start, rate, pull
 
+    def forward(self, inputs: Tensor) -> Tensor:
+        is_shared = self.weight.stride(0) == 0  # until the first step, all clients view one matrix
+        return times(inputs, self.weight[0].T) if is_shared else super().forward(inputs)
+
     def descend(self, inputs: Tensor, gradient: Tensor) -> None:
         if self.weight is self.start:
             self.weight = torch.baddbmm(self.start, gradient.mT.contiguous(), inputs, alpha=-self.rate)
