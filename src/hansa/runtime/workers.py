@@ -1,6 +1,7 @@
 """Worker processes on this machine. Each serves its share of a cohort, and returns one accumulator."""
 
 import ctypes
+import gc
 import multiprocessing
 import os
 import pickle
@@ -97,6 +98,7 @@ def opened(outcome: tuple[Any, Any]) -> Any:
 def _work(pipe: Pipe, task: Any, inherited: Connection | None) -> None:
     if inherited:
         inherited.close()  # or the pipe would stay open when the parent is killed
+    gc.freeze()  # or a collection would write to, and so copy, every page of objects shared with the parent
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     settle_in()
     if sys.platform == "linux":
