@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from commands import DATA, needs_data
 from sklearn.metrics import log_loss, roc_auc_score
 from torch.testing import assert_close
 from vertical_trees import BINARY, CATEGORICAL, MULTI, REGRESSION, TREES, learners, parties, train
@@ -250,31 +249,3 @@ for protocols in (False, True):
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stdout == "done\n" and "pip install 'hansa[paillier]'" in result.stderr
-
-
-def scored_with_defaults(task, *files):
-    tables = [np.loadtxt(DATA / "fate" / f"{file}.csv", delimiter=",", skiprows=1) for file in files]
-    lead, *others = (torch.from_numpy(table[table[:, 0].argsort()]) for table in tables)
-    columns = [lead[:, 2:], *(other[:, 1:] for other in others)]
-    test, validation = lead[:, 0] % 5 == 0, lead[:, 0] % 10 == 1
-
-    def rows(mask):
-        return {file: own[mask] for file, own in zip(files, columns, strict=True)}, lead[mask, 1]
-
-    training = rows(~test & ~validation)
-    model = SecureBoost(task).run(*training, 150, validate=rows(validation), stop=Patience(10), keep="best").model
-    return model(rows(test)[0])[:, 0], lead[test, 1]
-
-
-@needs_data
-def test_default_credit_reaches_its_auc():
-    scores, labels = scored_with_defaults("binary", "default_credit_hetero_guest", "default_credit_hetero_host")
-    assert roc_auc_score(labels, scores) >= 0.78
-
-
-@needs_data
-def test_motor_with_three_parties_reaches_its_rmse():
-    scores, labels = scored_with_defaults(
-        "regression", *(f"motor_hetero_{name}" for name in ("guest", "host_1", "host_2"))
-    )
-    assert (scores - labels).square().mean().sqrt() <= 0.12

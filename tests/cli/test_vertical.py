@@ -200,24 +200,26 @@ def test_explain_says_who_learns_pairwise_overlaps(tmp_path):
     assert {flow["recipient"] for flow in flows if flow["name"] == "activations"} == {"bank"}
 
 
-def thinned(folder, names, id):
-    """Shuffles each party's rows, and drops a fifth of its training ids. Test rows have ids that 5 divides."""
+def thinned(folder, names, id, share):
+    """Shuffles each party's rows, and drops a share of its training ids. Test rows have ids that 5 divides."""
     draw, training, test = np.random.default_rng(0), [], []
     for name in names:
         rows = list(draw.permutation(read(DATA / "fate" / f"{name}.csv")))
-        kept = [row for row in rows if int(row[id]) % 5 and draw.random() > 0.2]
+        kept = [row for row in rows if int(row[id]) % 5 and draw.random() >= share]
         training.append(write(folder / f"{name}.csv", kept))
         test += ["--test", write(folder / "test" / f"{name}.csv", [row for row in rows if not int(row[id]) % 5])]
     return [*training, *test, "--id", id]
 
 
 @needs_data
-def test_default_credit_gains_from_its_partner(tmp_path):
-    files = thinned(tmp_path, ["default_credit_hetero_guest", "default_credit_hetero_host"], "id")
-    assert train(files, tmp_path / "run", "--label", "y")["test"]["auc"] >= 0.76
+@pytest.mark.parametrize(("model", "share", "least"), [("mlp", 0.2, 0.76), ("trees", 0, 0.78)])
+def test_default_credit_gains_from_its_partner(tmp_path, model, share, least):
+    files = thinned(tmp_path, ["default_credit_hetero_guest", "default_credit_hetero_host"], "id", share)
+    assert train(files, tmp_path / "run", "--label", "y", "--model", model)["test"]["auc"] >= least
 
 
 @needs_data
-def test_three_parties_predict_the_motors_speed(tmp_path):
-    files = thinned(tmp_path, ["motor_hetero_guest", "motor_hetero_host_1", "motor_hetero_host_2"], "idx")
-    assert train(files, tmp_path / "run", "--label", "motor_speed")["test"]["rmse"] < 0.25
+@pytest.mark.parametrize(("model", "share", "most"), [("mlp", 0.2, 0.25), ("trees", 0, 0.12)])
+def test_three_parties_predict_the_motors_speed(tmp_path, model, share, most):
+    files = thinned(tmp_path, ["motor_hetero_guest", "motor_hetero_host_1", "motor_hetero_host_2"], "idx", share)
+    assert train(files, tmp_path / "run", "--label", "motor_speed", "--model", model)["test"]["rmse"] < most
