@@ -99,11 +99,30 @@ def test_a_site_whose_histograms_have_another_shape_is_left_out(tmp_path, monkey
         future.result(60)
 
 
+@pytest.mark.parametrize("secure", [False, True])
+def test_a_tree_stops_growing_when_a_site_leaves_in_mid_round(tmp_path, monkeypatch, secure):
+    names, honest = ("east", "north", "south", "west"), answers.node_histograms
+    data = dict(zip(names, by_label(*rows("regression"), (100, 300, 200, 300)), strict=True))
+    job, x = job_for("regression", secure=secure), data["west"][0]
+    stump = replace(job, trees=replace(job.trees, depth=1)).run(hansa.Simulator(data), 1).model
+
+    def faulty(slots, *others):
+        return honest(slots, *others)[..., slots.shape[1] == 100 and others[-1] > 0 :]
+
+    monkeypatch.setattr(answers, "node_histograms", faulty)
+    federation = Federation(tmp_path, names)
+    joined = federation.join(job, data)
+    run = job.run(federation.coordinator(quorum=3), 1)
+    assert list(run.history[0].absent) == ["east"] and torch.equal(run.model(x), stump(x))
+    for future in joined.values():
+        future.result(60)
+
+
 def test_a_record_has_the_bytes_of_a_sites_histograms():
     x = torch.cartesian_prod(torch.arange(2.0), torch.arange(3.0)).repeat(20, 1)
     job = Boosting(task="regression", features=2, trees=Trees(depth=2))
     nodes, slots = 1 + 1, (2 + 1) + (3 + 1)
-    assert job.run(hansa.Simulator([(x, x.sum(1))] * 2), 1).history[0].bytes_sent == 24 * nodes * slots + 8
+    assert job.run(hansa.Simulator([(x, x.sum(1))] * 2), 1).history[0].bytes_sent == 24 * nodes * slots + 16
 
 
 def test_each_of_a_tables_categories_has_a_bin_however_few_numbers_have():

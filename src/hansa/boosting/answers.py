@@ -72,11 +72,12 @@ def like_roots(question: Question) -> Tensors:
 
 def level(rows: Rows, question: Question, gradients: Tensor) -> Tensors:
     trees = Splits(*(field.numpy() for field in question["splits"]))
-    return _histograms(rows, question["edges"], gradients, trees, question["wanted"].numpy())
+    sums = _histograms(rows, question["edges"], gradients, trees, question["wanted"].numpy())
+    return sums | {"rows": torch.tensor(len(rows.x))}
 
 
 def like_level(question: Question) -> Tensors:
-    return _like_histograms(question["edges"], len(question["wanted"]))
+    return _like_histograms(question["edges"], len(question["wanted"])) | {"rows": torch.tensor(0)}
 
 
 def _histograms(rows: Rows, edges: Tensor, gradients: Tensor, trees: Splits, wanted: Integers) -> Tensors:

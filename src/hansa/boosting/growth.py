@@ -81,6 +81,7 @@ def node_histograms(
 class Growth:
     """A round's trees so far, where one party sees all histograms. `gains` is what each feature has gained."""
 
+    rows: int
     bins: Bins
     candidates: Candidates
     level: Level
@@ -92,12 +93,17 @@ class Growth:
     def begin(cls, bins: Bins, trees: Trees, roots: Integers) -> Self:
         """Takes the roots' histograms, and splits them."""
         candidates, totals = bins.candidates(bins.has_missing(roots[2])), roots[..., : bins.starts[1]].sum(2)
-        return cls(bins, candidates, Level.roots(trees, totals), np.zeros(len(bins.edges))).deepened(roots)
+        rows = int(totals[2, 0])
+        return cls(rows, bins, candidates, Level.roots(trees, totals), np.zeros(len(bins.edges))).deepened(roots, rows)
 
-    def deepened(self, built: Integers) -> Self:
-        """Takes the histograms of `level.wanted`, and splits the level's nodes."""
+    def deepened(self, built: Integers, rows: int) -> Self:
+        """Takes the histograms of `level.wanted`, from sites with so many `rows` in all, and splits the level's nodes.
+
+        If a site has left since the roots, these sums do not fit those above. Then nothing more is split.
+        """
         level, candidates, sums = self.level, self.candidates, self.level.completed(built, self.above)
-        choice = choose(left_sums(sums, candidates), level.totals, level.trees)
+        left = left_sums(sums, candidates)
+        choice = choose(left if rows == self.rows else np.zeros_like(left), level.totals, level.trees)
         chosen, is_split = choice.first, choice.is_split
         splits = self.bins.splits(candidates, chosen, level.nodes[is_split], len(level.weights))
         gains = self.gains + np.bincount(candidates.feature[chosen], choice.gain[is_split], len(self.gains))

@@ -84,7 +84,7 @@ class Horizontal:
             asked = as_type(([*map(torch.from_numpy, Splits.none(width, 2**level - 1))], _NODES))
             splits, wanted = operators.map(_question, growth, returns=asked)
             question = operators.broadcast({"splits": splits, "wanted": wanted, "edges": edges, "grown": grown})
-            with about(_HISTOGRAMS):
+            with about(f"the number of rows, and {_HISTOGRAMS}"):
                 totals.append(
                     _added(self.on_rows(answers.level, COUNTS, data, question, gradients), answers.like_level)
                 )
@@ -111,7 +111,7 @@ def _question(growth: Growth) -> tuple[list[Any], Integers]:
 
 
 def _deepen(growth: Growth, total: Tensors) -> Growth:
-    return growth.deepened(total["histograms"].numpy())
+    return growth.deepened(total["histograms"].numpy(), int(total["rows"]))
 
 
 def _extended(forest: Tensors, growth: Growth) -> Tensors:
@@ -125,6 +125,5 @@ def _count_splits(growth: Growth) -> int:
 
 def _summary(growth: Growth, *totals: Tensors) -> dict[str, Any]:
     """Takes each level's totals, which are as large as what one site sent."""
-    rows = int(totals[0]["histograms"][2, 0, : growth.bins.starts[1]].sum())
     sent = sum(tensor.nbytes for total in totals for tensor in total.values())
-    return {"examples": rows, "bytes_sent": sent, "metrics": {"loss": totals[0]["loss"] / rows}}
+    return {"examples": growth.rows, "bytes_sent": sent, "metrics": {"loss": totals[0]["loss"] / growth.rows}}
