@@ -57,6 +57,11 @@ def test_the_section_is_a_sites_own_business_and_needs_torchrun(folder):
     assert_refused(hansa("run", folder / "spread.yaml", "--out", folder / "run"), "did you mean `pipeline_stages`")
 
 
+def test_several_ranks_need_the_section(folder, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert_refused(hansa("run", folder / "job.yaml", "--out", folder / "run"), "each of 2 ranks")
+
+
 def test_a_check_tries_the_section_against_the_model(two, folder):
     provision(folder / "keys", hub="127.0.0.1", sites=["north"])
     (folder / "spread.yaml").write_text(JOB + "parallel: {mode: data_parallel, pipeline_stages: 2}")

@@ -114,10 +114,30 @@ def test_a_pipeline_joins_lists_and_dicts(two):
     assert_close(two(predict), [model()(ROWS[:6])] * 2)
 
 
-@pytest.mark.parametrize(("form", "phrase"), [(torch.t, "first axis"), (lambda y: Normal(y, 1), "must return tensors")])
+@pytest.mark.parametrize(
+    ("form", "phrase"),
+    [
+        (torch.t, "first axis"),
+        (lambda y: (y * 1e4).long().sum(), "first axis"),
+        (lambda y: Normal(y, 1), "must return tensors"),
+    ],
+)
 def test_outputs_that_cannot_be_joined_are_refused(two, form, phrase):
     for error in two.outcomes(lambda: Spread(seeded(0, lambda: Returning(form)), parallel())(ROWS[:6])):
         assert isinstance(error, hansa.InputError) and phrase in str(error)
+
+
+def test_the_batch_is_what_most_inputs_are_as_long_as(two):
+    def model():
+        return Wired(lambda net, table, x, y: (net.body(x) @ table.T - y).square().mean(), body=seeded(0))
+
+    inputs = ROWS[:4, :3], ROWS[:6], ROWS[:6, :4]
+    assert_close(two(lambda: Spread(model(), parallel())(*inputs).detach()), [model()(*inputs).detach()] * 2)
+
+
+def test_a_batch_norm_with_its_own_forward_is_refused(two):
+    for error in two.outcomes(lambda: Spread(nn.SyncBatchNorm(3), parallel())):
+        assert isinstance(error, hansa.InputError) and "one replica's rows" in str(error)
 
 
 def test_one_job_after_another_leaves_no_model_socket_or_thread(two):

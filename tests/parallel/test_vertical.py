@@ -2,6 +2,7 @@
 
 import msgspec
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 import yaml
@@ -12,7 +13,7 @@ from torch.testing import assert_close
 
 import hansa
 from hansa.parallel import Parallel, lead
-from hansa.vertical import Party
+from hansa.vertical import Federation, Party
 from hansa.vertical.member import Member
 from hansa.wire.memory import in_memory
 
@@ -202,3 +203,31 @@ def test_a_party_on_one_device_can_be_compiled():
     found = stepped(labelled(Parallel(compiler=lambda graph, _: graphs.append(graph) or graph.forward)))
     assert graphs
     assert_close(found, stepped(labelled(None)), **TOLERANCE)
+
+
+def test_a_federation_stores_a_sharded_network_whole(two, tmp_path):
+    def train(settings, folder):
+        torch.manual_seed(0)
+        shop = Party(party_file("x", "m", {"m": "loss"}, **section(settings)), make_model())
+        data = make_batches()[0]
+        together = Federation({"bank": top(None), "shop": shop}, batch_size=8)
+        together.run({"bank": {"y": data["y"]}, "shop": {"x": data["x"]}}, out=folder)
+        return safetensors.torch.load_file(folder / "partners/shop/model.safetensors")
+
+    found, _ = two(lambda: lead(MODES["shards"], lambda: train(MODES["shards"], tmp_path / "two")))
+    assert_close(found, train(None, tmp_path / "one"), **TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda net: net.load_state_dict(net.state_dict()), lambda net: net.requires_grad_(False)]
+)
+def test_a_change_that_reaches_only_rank_0_is_refused(two, change):
+    def work():
+        party = Party(party_file("x", "m", {"m": None}), make_model())
+        party.backward_one_step(batch := make_batches()[0])
+        party.eval_one_step(batch)
+        change(party.network)
+        with pytest.raises(hansa.InputError, match="on rank 0 alone"):
+            party.eval_one_step(batch)
+
+    two(lambda: lead(MODES["replicas"], work))

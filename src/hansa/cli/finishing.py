@@ -1,12 +1,13 @@
 """Runs a command's work to its end, and prints the result."""
 
+import os
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from hansa.errors import HansaError
+from hansa.errors import HansaError, InputError
 from hansa.files import NoRoomError
 
 
@@ -24,3 +25,12 @@ def finish(work: Callable[[], Any], out: Path, json: bool, how_to_go_on: str) ->
     from hansa.cli import closing
 
     (closing.print_json if json else closing.print_tables)(outcome, out)
+
+
+def on_ranks(parallel: Any, work: Callable[[], None]) -> None:
+    """Takes a job file's `parallel` section."""
+    from hansa.parallel import lead
+
+    if (ranks := os.environ.get("WORLD_SIZE", "1")) != "1" and (not parallel or parallel.mode == "stand_alone"):
+        raise InputError(f"each of {ranks} ranks would run the whole job; give it a `parallel` section, or no torchrun")
+    lead(parallel, work)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from hansa.cli.console import Console, say, show_log
-from hansa.cli.finishing import finish
+from hansa.cli.finishing import finish, on_ranks
 from hansa.cli.options import AS_WRITTEN, Reading, Repeatable, TableJob
 
 
@@ -106,9 +106,8 @@ def simulate(file: Any, out: Path, json: bool) -> None:
     """Without a job file, it resumes."""
     from hansa.launch.simulation import resume, start
     from hansa.launch.store import Store
-    from hansa.parallel import lead
 
     show_log()
     advice = f"To go on: hansa resume {shlex.quote(str(out))}"
     work = partial(start, file, out, Console()) if file else partial(resume, out, Console())
-    lead((file or Store(out).job()).parallel, lambda: finish(work, out, json, advice))
+    on_ranks((file or Store(out).job()).parallel, lambda: finish(work, out, json, advice))

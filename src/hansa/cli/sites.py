@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hansa.cli.console import Console, inert, say, show_log
-from hansa.cli.finishing import finish
+from hansa.cli.finishing import finish, on_ranks
 from hansa.cli.options import AS_WRITTEN, Reading, TableJob
 from hansa.errors import InputError
 
@@ -159,7 +159,6 @@ def join(
     """
     from hansa.launch.job_yaml import read_job
     from hansa.launch.joining import Joining
-    from hansa.parallel import lead
     from hansa.privacy import Ledger
     from hansa.site import Site
 
@@ -187,4 +186,4 @@ def join(
         joining.check()
         return say("The connection, certificate, job and data are in order. Columns are compared when all have joined.")
 
-    return lead(file.parallel, work)
+    return on_ranks(file.parallel, work)

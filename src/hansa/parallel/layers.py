@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 
 from hansa.errors import InputError
@@ -98,10 +99,13 @@ def planned(model: nn.Module, parallel: Parallel) -> dict[str, Any]:
 
 def require_fit(model: nn.Module, parallel: Parallel, devices: int) -> None:
     """Refuses what the settings cannot do with this model. It needs no other rank."""
-    stages, _, tensor = parallel.mesh_shape(devices)
+    stages, replicas, tensor = parallel.mesh_shape(devices)
     stages_of(model, stages)
-    if stages > 1 and any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in model.modules()):
+    norms = [layer for layer in model.modules() if isinstance(layer, _BatchNorm)]
+    if stages > 1 and norms:
         raise InputError("in a pipeline BatchNorm would see micro-batches; use LayerNorm or GroupNorm, or no pipeline")
+    if replicas > 1 and (own := [norm for norm in norms if type(norm).forward is not _BatchNorm.forward]):
+        raise InputError(f"{type(own[0]).__name__} would see one replica's rows; use a plain BatchNorm, which sees all")
     if parallel.split and not callable(named(parallel.split)):
         raise InputError("`split` must be a function of (model, mesh), or name one as module:name")
     for name, style in planned(model, parallel).items():

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass
 from itertools import accumulate
@@ -32,9 +33,8 @@ class Call:
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any], rows: int | None = None) -> None:
         self._arguments = tuple(args), dict(kwargs)
         self.tensors = tensors_in(self._arguments)
-        lengths = [len(tensor) for tensor in self.tensors if tensor.dim()]
-        self.rows = rows or next(iter(lengths), 0)
-        if not self.rows or self.rows not in lengths:
+        self.rows = rows or rows_of(self.tensors)
+        if not self.rows or all(tensor.shape[:1] != (self.rows,) for tensor in self.tensors):
             raise InputError("on several devices a batch needs rows, along the first axis of its inputs")
 
     @property
@@ -90,7 +90,7 @@ class Output:
         real = [(part, piece) for part, piece in zip(parts, pieces, strict=True) if piece.share]
         if all(part.shape[:1] == (piece.rows.stop - piece.rows.start,) for part, piece in real):
             return cls(torch.cat([part for part, _ in real]), True, False)
-        if parts[0].numel() != 1:
+        if parts[0].numel() != 1 or (mean and not parts[0].is_floating_point()):
             if not all(are_alike(part, parts[0]) for part, _ in real):
                 raise InputError(
                     f"an output of shape {list(parts[0].shape)} for {pieces[0].rows.stop} rows cannot be joined with "
@@ -98,13 +98,18 @@ class Output:
                 )
             return cls(parts[0], False, True)
         if not parts[0].is_floating_point():
-            return cls(parts[0] if mean else torch.stack([part for part, _ in real]).sum(0), False, mean)
+            return cls(torch.stack([part for part, _ in real]).sum(0), False, mean)
         return cls(torch.stack([part * piece.weight(mean=mean) for part, piece in real]).sum(0), False, mean)
 
     def pulled_back(self, part: Tensor, piece: Piece, gradient: Tensor) -> Tensor:
         """Gives one piece's term of `(value * gradient).sum()`."""
         gradient = gradient[piece.rows] if self.by_rows else gradient
         return (part * gradient.to(part.device)).sum() * piece.weight(mean=self.mean)
+
+
+def rows_of(tensors: Sequence[Tensor]) -> int:
+    """Gives the commonest length of a first axis. In a tie, the earliest counts."""
+    return statistics.mode([len(tensor) for tensor in tensors if tensor.dim()] or [0])
 
 
 def are_alike(first: Tensor, second: Tensor) -> bool:

@@ -17,7 +17,7 @@ from hansa.files import PathLike
 from hansa.local.descent import ELEMENTWISE
 from hansa.parallel import Parallel, Spread, layers, planner, shapes
 from hansa.parallel.leading import leader
-from hansa.parallel.pieces import Call, tensors_in
+from hansa.parallel.pieces import Call, rows_of, tensors_in
 from hansa.parallel.sharding import plain
 from hansa.randomness import CPU
 from hansa.vertical.gradients import Backward, Gradients, Keyed, Tensors
@@ -27,7 +27,7 @@ from hansa.vertical.party import Batch, Party
 from hansa.vertical.party_file import Net, names
 
 
-class Share:
+class Slices:
     """One rank's slices of a network and of its optimizers. Arguments and results are whole, and alike on all ranks."""
 
     def __init__(self, trained: nn.Module, network: nn.Module, backward: Backward, parallel: Parallel) -> None:
@@ -48,7 +48,7 @@ class Share:
         weights: list[Tensor] = []
 
         def run(*tensors: Tensor) -> Any:
-            result, outputs = self.spread.linked(Call(tensors[:-1] if with_loss else tensors, {}))
+            result, outputs = self.spread.linked(Call(tensors[:-1] if with_loss else tensors, {}, rows_of(tensors)))
             weights.extend(found for found, about in zip(tensors_in(result), outputs, strict=True) if about.is_weight)
             return self._loss_fn(result, tensors[-1]) if with_loss and self._loss_fn else result
 
@@ -124,9 +124,9 @@ class ParallelParty(Party):
         self._require_fit(planner.resolved(self.network, parallel))
         self._identity, self._whole = super()._owner(), dict[str, Tensor]()
         parts = self._trained, self.network, self._backward, parallel
-        self._mirrored = own.mirrored(Share, *parts) if (own := leader()) and own.ranks else None
-        self._share = self._mirrored.own if self._mirrored else Share(*parts)
-        self._backward = _RankedBackward(self._backward, self._on_ranks)
+        self._mirrored = own.mirrored(Slices, *parts) if (own := leader()) and own.ranks else None
+        self._slices = self._mirrored.own if self._mirrored else Slices(*parts)
+        self._backward, self._known = _RankedBackward(self._backward, self._on_ranks), self._versions()
 
     def _require_fit(self, parallel: Parallel) -> None:
         layers.require_fit(self.network, parallel, parallel.devices)
@@ -143,9 +143,21 @@ class ParallelParty(Party):
         """Rank 0's arguments count, as only it has heard from the other parties."""
         if method in ("apply", "load"):
             self._whole = {}
-        if self._mirrored:
-            return self._mirrored.call(method, *arguments)
-        return getattr(self._share, method)(*self._share.spread.ranks.share(arguments))
+        if not self._mirrored:
+            return getattr(self._slices, method)(*self._slices.spread.ranks.share(arguments))
+        if method == "forward" and self._versions() != self._known:
+            raise InputError(
+                f"the weights of `{self._train_net.name}` were changed or frozen on rank 0 alone; "
+                "do that before making the Party, or load them with `load_ckpt` or `Federation.load`"
+            )
+        result = self._mirrored.call(method, *arguments)
+        if method == "apply":
+            self._known = self._versions()
+        return result
+
+    def _versions(self) -> list[tuple[int, bool]]:
+        """PyTorch counts the changes that are made to a tensor in place."""
+        return [(parameter._version, parameter.requires_grad) for parameter in self.network.parameters()]
 
     def _call(self, network: nn.Module, net: Net, inputs: Tensors) -> Tensors:
         if network in (self.network, self._trained):
@@ -160,13 +172,13 @@ class ParallelParty(Party):
 
     def _shared_with(self, network: nn.Module) -> dict[str, str]:
         """Gives the spread network's name for each tensor that another one has too."""
-        return {key: self._share.names[t] for key, t in layers.tensors_of(network).items() if t in self._share.names}
+        return {key: self._slices.names[t] for key, t in layers.tensors_of(network).items() if t in self._slices.names}
 
     def _batch(self, net: Net, local: Batch | None, remote: Batch | None) -> Batch:
         """Is the entry step: it joins what the ranks have loaded, as `dataset_strategy` describes."""
         if self._mirrored:
             return super()._batch(net, local, remote)
-        spread, parallel = self._share.spread, self._share.spread.parallel
+        spread, parallel = self._slices.spread, self._slices.spread.parallel
         if net is self._eval_net:
             parallel.require_predictable()
         remote = spread.ranks.share(dict(remote or {}))
@@ -188,7 +200,7 @@ class ParallelParty(Party):
     def state(self) -> dict[str, Any]:
         """Is whole, and so fits the party under any other layout, or on one device."""
         whole, own = self._on_ranks("weights"), self._weights(keep_vars=True)
-        weights = {key: whole[self._share.names[t]] if isinstance(t, Tensor) else t for key, t in own.items()}
+        weights = {key: whole[self._slices.names[t]] if isinstance(t, Tensor) else t for key, t in own.items()}
         return super().state() | {"weights": weights, "optimizers": self._on_ranks("states")}
 
     def restore(self, state: Mapping[str, Any]) -> None:
@@ -198,16 +210,16 @@ class ParallelParty(Party):
         super().restore(state)
 
     def _load(self, network: nn.Module, weights: Mapping[str, Any]) -> None:
-        own = {
-            key: t for key, t in network.state_dict(keep_vars=True).items() if key in weights and t in self._share.names
-        }
-        self._on_ranks("load", {self._share.names[tensor]: weights[key] for key, tensor in own.items()})
+        tensors = network.state_dict(keep_vars=True)
+        own = {key: tensor for key, tensor in tensors.items() if key in weights and tensor in self._slices.names}
+        self._on_ranks("load", {self._slices.names[tensor]: weights[key] for key, tensor in own.items()})
         super()._load(network, {**weights, **{key: tensor.detach() for key, tensor in own.items()}})
+        self._known = self._versions()
 
     def save_ckpt(self, path: PathLike | None = None) -> Path:
         if self._mirrored:
             return super().save_ckpt(path)
-        if (ranks := self._share.spread.ranks).rank == 0:
+        if (ranks := self._slices.spread.ranks).rank == 0:
             return ranks.share(super().save_ckpt(path))
         self.state()  # in step with rank 0, which writes it
         self._folder = (file := ranks.share()).parent
