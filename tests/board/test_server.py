@@ -54,6 +54,7 @@ def test_damaged_runs_are_listed_as_such_beside_whole_ones(port, tmp_path):
     folder_with(root / "garbled", ["what"])
     folder_with(root / "nested", job_yaml="[" * 5000)
     folder_with(root / "aliased", job_yaml="a: &a [1]\nb: [*a, *a]")
+    (root / "job.yaml").write_text("table: {label: churn}")  # does not make the root a run
     os.mkfifo(folder_with(root / "piped") / "scores.json")
     text = text_of(fetch(port, "/")[1])
     assert "deep/whole horizontal, simulated finished loss 0.333" in text

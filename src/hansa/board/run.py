@@ -17,7 +17,7 @@ from hansa.learning.status import Presences, Status, is_running
 
 T = TypeVar("T")
 
-_MARKS = ("run.json", "job.yaml", "status.json", "rounds.jsonl", "sent.jsonl")
+_MARKS = ("run.json", "status.json", "rounds.jsonl", "sent.jsonl")  # a job.yaml may lie in any folder
 _PATHS = ("sites", "test", "validation", "code", "sources", "start")
 _UNSHOWN = ("version", "data")  # a Federation's `data` are hashes of rows
 _FOLDERS = re.compile(r"^/[^:]*/")  # before the name of the file that a notice is about
