@@ -54,7 +54,7 @@ INTERNAL = {
     "Manifest": "between require_fingerprint require_same",
     "MeasuredProcess": "output_type",
     "Parallel": "is_auto divides_model strategy backend mesh_shape require_predictable",
-    "Party": "trial run differentiate update state restore privacy_cost",
+    "Party": "trial run differentiate update state load_weights restore privacy_cost",
     "PerClient": "only",
     "Preparation": "version parts feature_columns has_label",
     "Privacy": "honest quorum noise_for",

@@ -38,6 +38,7 @@ def take_part(name, folder, port, dies_after):
         safetensors.torch.save_file(together.serve_prediction(NEW[name], **place), folder / "scores")
     else:
         together.join(url, DATA.get(name), **place, **hook)
+        (together := federation(chain(), name)).load(place["out"])
         together.join_prediction(url, NEW.get(name), approve=together.manifest().fingerprint, **place)
 
 

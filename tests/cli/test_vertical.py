@@ -59,6 +59,15 @@ def test_quantities_and_classes_are_predicted_as_the_user_spells_them(tmp_path, 
         assert root_mean_squared_error(np.array(truth, float), np.array(found, float)) < 40  # the spread is 165
 
 
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_linear_model_finds_a_linear_law(tmp_path, seed):
+    rows = [row | {"sum": 3 * row["spend"] + 0.1 * row["debt"]} for row in people(400)]
+    columns = {"bank": ["debt", "sum"], "shop": ["spend"]}
+    files = [write(tmp_path / f"{name}.csv", rows, ["customer", *own]) for name, own in columns.items()]
+    result = train(files, tmp_path / "run", "--id", "customer", "--label", "sum", "--model", "linear", "--seed", seed)
+    assert result["validation"]["r2"] > 0.999
+
+
 def test_unmatched_rows_are_flagged_and_not_scored(trained, tmp_path):
     (bank, shop), run, _ = trained
     rows = read(bank)
@@ -105,9 +114,11 @@ def test_a_label_holder_without_features_trains_and_is_warned_of_leakage(tmp_pat
     assert len(scores(tmp_path / "run", [bank, shop])) == 360
 
 
-def test_randomised_labels_leak_less(trained, tmp_path):
-    """At epsilon 0.5 a label is flipped 38% of the time, so no guess from it has an AUC far above 0.62."""
-    files, _, plain = trained
+def test_randomised_labels_leak_less(tmp_path):
+    """No column predicts these labels, and epsilon 0.5 flips 38% of them. So no guess has an AUC far above 0.62."""
+    files, coins = bank_and_shop(tmp_path, 1000), np.random.default_rng(0).choice(["yes", "no"], 900)
+    write(files[0], [row | {"default": coin} for row, coin in zip(read(files[0]), coins, strict=True)])
+    plain = train(files, tmp_path / "plain", "--rounds", "5")
     noised = train(files, tmp_path / "run", "--rounds", "5", "--label-epsilon", "0.5")
     leaks = [result["vertical"]["partners"]["shop"]["leakage"] for result in (plain, noised)]
     assert leaks[0] > 0.95 and leaks[1] < 0.8

@@ -134,3 +134,38 @@ def test_a_finished_share_is_taken_up_without_the_others_unless_more_epochs_are_
     assert stored(fresh, 5) is None
     assert stored(fresh, 4) == run
     assert_close(weights(fresh)["bank"], weights(trained)["bank"], atol=0, rtol=0)
+
+
+def test_a_stored_run_is_loaded_to_predict(tmp_path):
+    trained, fresh = bank_and_shop(), bank_and_shop(seed=1)
+    federation(trained).run(DATA, 2, out=tmp_path)
+    federation({"bank": trained["bank"].config, "shop": fresh["shop"]}).load(tmp_path / "partners/shop")
+    federation(trained | {"shop": fresh["shop"]}).predict(HELD_OUT)  # though only the bank has counted steps
+    federation(fresh).load(tmp_path)
+    assert_close(weights(fresh), weights(trained), atol=0, rtol=0)
+    with pytest.raises(InputError, match="missing or damaged"):
+        federation(fresh).load(tmp_path / "other")
+
+
+def test_a_run_does_not_go_on_with_another_optimizer(tmp_path):
+    def train(rate):
+        parties = bank_and_shop()
+        network = parties["shop"].network
+        parties["shop"] = Party(parties["shop"].config, network, optimizers=torch.optim.SGD(network.parameters(), rate))
+        federation(parties).run(DATA, 1, out=tmp_path)
+
+    train(0.1)
+    with pytest.raises(InputError, match=r"SGD at rate 0\.001"):
+        train(0.001)
+
+
+def test_a_mechanism_must_cover_all_of_an_organisations_networks():
+    noised = party_file("x", "h", {"h": "loss"}, privacy={"embedding_dp": {"eps": 1}})
+    with pytest.raises(InputError, match="sends `g` without the embedding DP"):
+        Federation({"bank": top_file("h g"), "shop": [noised, party_file("x", "g", {"g": "loss"})]})
+    for files, words in [
+        ([top_file("h", privacy={"label_dp": {"eps": 1}}), party_file("h y", "other")], "takes the true `y`"),
+        ([top_file("h", privacy={"embedding_dp": {"eps": 1}})], "into a bit"),
+    ]:
+        with pytest.raises(InputError, match=words):
+            federation(bank_and_shop() | {"bank": [Party(file, nn.Linear(1, 1)) for file in files]}).run(DATA)

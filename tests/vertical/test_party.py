@@ -173,3 +173,35 @@ def test_checkpoints_load_into_the_evaluation_network_and_never_replace_anothers
     for arguments in (("test", tmp_path), ("train", tmp_path / "none")):
         with pytest.raises(AttributeError):
             trained.load_ckpt(*arguments)
+
+
+def test_a_fused_optimizer_takes_the_plain_ones_step():
+    def stepped(fused):
+        torch.manual_seed(0)
+        network = Wired(lambda n, x: torch.einsum("bi,oi->bo", x, n.w).sin().sum(), w=nn.Parameter(torch.randn(4, 3)))
+        optimizer = torch.optim.Adam(network.parameters(), 0.1, fused=fused)
+        Party(party_file("x", "loss", {"loss": None}), network, optimizers=optimizer).backward_one_step(
+            {"x": torch.randn(5, 3)}
+        )
+        return network.w
+
+    assert_close(stepped(True), stepped(False))
+
+
+def test_one_optimizer_for_several_items_gives_each_parameter_its_own_items_terms():
+    a, b = nn.Parameter(torch.zeros(())), nn.Parameter(torch.zeros(()))
+    file = party_file("x", "loss", {"loss": 1})
+    tenfold = party_file("x", "loss", {"loss": 10})["opts"][0]
+    file["opts"] = [file["opts"][0] | {"params": [{"name": "a"}]}, tenfold | {"params": [{"name": "b"}]}]
+    party = Party(file, Wired(lambda n, x: n.a + n.b, a=a, b=b), optimizers=torch.optim.SGD([a, b], 1))
+    party.backward_one_step({"x": torch.ones(1)})
+    assert (a.item(), b.item()) == (-1, -10)
+
+
+def test_a_first_layer_that_works_in_place_runs_once_and_leaves_the_batch_alone():
+    network, batch, calls = nn.Sequential(nn.Dropout(inplace=True), nn.Linear(9, 1)), {"x": torch.ones(2, 9)}, []
+    network.register_forward_hook(lambda *_: calls.append(1))
+    party = Party(party_file("x", "h", {"h": None}), network)
+    party.forward_one_step(batch)
+    party.backward_one_step(batch)
+    assert len(calls) == 1 and batch["x"].all()

@@ -9,6 +9,7 @@ from hansa.vertical import Party
 from hansa.vertical.party_file import read_party
 
 GONE = object()
+LOSS = {"inputs": [{"name": "h"}], "output": {"name": "loss"}}
 
 
 def changed(path, value):
@@ -51,6 +52,7 @@ def test_every_real_file_loads_from_its_path_and_from_its_parsed_form():
         ("model.eval_net.inputs.0.compress_type", "zip", "`model.eval_net.inputs[0].compress_type`"),
         ("model.eval_net.inputs.0", {"name": "h", "compress_type": "min_max", "bit_num": 9}, "inputs[0].bit_num`"),
         ("opts.0.type", "CustomizedAdam", "`opts[0].type`"),
+        ("opts.0", {"type": "LBFGS", "grads": [LOSS], "hyper_parameters": {}}, "LBFGS runs"),
         ("opts.0.hyper_parameters", GONE, "`opts[0].hyper_parameters`"),
         ("opts.0.hyper_parameters.speed", 3, "`opts[0].hyper_parameters`"),
         ("opts.0.hyper_parameters.loss_scale", 0, "`opts[0].hyper_parameters.loss_scale`"),
@@ -75,9 +77,10 @@ def test_a_bad_file_names_the_key_at_fault(path, value, words):
     assert words in str(caught.value)
 
 
-def test_an_unknown_key_is_ignored_with_a_warning():
-    with pytest.warns(UserWarning, match=r"`model.train_net.inputs\[0\].compression`"):
-        assert read_party(changed("model.train_net.inputs.0.compression", "min_max")).compression() == {}
+@pytest.mark.parametrize("path", ["model.train_net.inputs.0.compression", "embedding_dim"])
+def test_an_unknown_key_is_ignored_with_a_warning(path):
+    with pytest.warns(UserWarning, match=path.rpartition(".")[2]):
+        assert read_party(changed(path, 8)) == read_party(changed("role", "follower"))
 
 
 def test_wrong_types_are_type_errors(tmp_path):

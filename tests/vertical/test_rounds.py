@@ -38,8 +38,9 @@ class Summing:
 
 def train(schedule, folder=None, **dies_in):
     learners = {name: Summing(dies_in.get(name)) for name in PARTIES}
+    told = dict.fromkeys(PARTIES, Schedule(schedule.rounds)) | {"bank": schedule}
     parts = {
-        name: partial(run_rounds, own, lead="bank", schedule=schedule, folder=folder and RunFolder(folder / name))
+        name: partial(run_rounds, own, lead="bank", schedule=told[name], folder=folder and RunFolder(folder / name))
         for name, own in learners.items()
     }
     return in_memory(parts), [float(learner.total) for learner in learners.values()]

@@ -75,6 +75,7 @@ def serve(
     listen: str,
     out: Path,
     overwrite: bool = False,
+    patience: float | None = None,
     reading: Reading = AS_WRITTEN,
 ) -> None:
     """Score new rows as the label holder, with partners at their own sites.
@@ -86,13 +87,14 @@ def serve(
         listen: The address and port, such as 0.0.0.0:7443.
         out: The CSV file to write.
         overwrite: Replace that file if it exists.
+        patience: Give up after so many seconds without a partner. By default it waits.
     """
     from hansa.launch.prediction import require_free
     from hansa.launch.vertical import sites
 
     require_free(out, [data], overwrite)
     show_log()
-    place = sites.Place(identity, listen, listens=True)
+    place = sites.Place(identity, listen, listens=True, patience=patience)
     say(f"Wrote {sites.predict(run, place, reading.of(data), out, overwrite, Console()):,} rows to {out}")
 
 

@@ -11,14 +11,17 @@ from torch import Tensor, nn
 from hansa.prepare import Preparation
 
 KINDS = ("mlp", "linear")
-_HIDDEN, _EMBEDDING = 32, 16
+_HIDDEN, EMBEDDING = 32, 16
 
 
 def bottom(kind: str, inputs: int, outputs: int) -> nn.Module:
     """`outputs` is the whole model's number. A linear model's bottoms each give their term of the sum."""
     if kind == "linear":
-        return nn.Sequential(nn.Linear(inputs, outputs))
-    return nn.Sequential(nn.Linear(inputs, _HIDDEN), nn.SiLU(), nn.Linear(_HIDDEN, _EMBEDDING))
+        layer = nn.Linear(inputs, outputs)
+        for weight in layer.parameters():
+            nn.init.zeros_(weight)  # nothing needs telling apart, and a random start would take many steps to undo
+        return nn.Sequential(layer)
+    return nn.Sequential(nn.Linear(inputs, _HIDDEN), nn.SiLU(), nn.Linear(_HIDDEN, EMBEDDING))
 
 
 class Top(nn.Module):
@@ -28,7 +31,7 @@ class Top(nn.Module):
         super().__init__()
         outputs, bottoms = len(preparation.classes) or 1, partners + bool(preparation.width)
         self.own = bottom(kind, preparation.width, outputs) if preparation.width else None
-        layers = nn.Linear(_EMBEDDING * bottoms, _HIDDEN), nn.SiLU(), nn.Linear(_HIDDEN, outputs)
+        layers = nn.Linear(EMBEDDING * bottoms, _HIDDEN), nn.SiLU(), nn.Linear(_HIDDEN, outputs)
         self.head = None if kind == "linear" else nn.Sequential(*layers)
         self.mean, self.scale = preparation.label_mean, preparation.label_scale
 

@@ -20,7 +20,7 @@ from hansa.vertical.member import Member
 from hansa.vertical.party import Party
 from hansa.vertical.party_file import Config, read_party
 from hansa.vertical.rounds import Schedule
-from hansa.vertical.shares import Share, SplitRun, described
+from hansa.vertical.shares import Share, SplitRun, described, load_networks
 from hansa.wire.channel import Part
 from hansa.wire.identity import Identity
 from hansa.wire.memory import in_memory
@@ -86,7 +86,7 @@ class Federation:
             shares = {}
             for name in self._networks:
                 own = data.get(name), (validation or {}).get(name)
-                folder = out if out is None or name == self.lead else Path(out, "partners", name)
+                folder = None if out is None else self._folder_of(name, out)
                 hook = on_round if name == self.lead else None
                 shares[name] = stack.enter_context(self._share(name, *own, folder, epochs, hook, **options))
             runs = in_memory({name: share.train for name, share in shares.items()}, manifest=self._manifest)
@@ -122,13 +122,18 @@ class Federation:
         on_round: OnRound | None = None,
         approve: str | None = None,
         patience: float | None = None,
-        keep: str = "last",
     ) -> SplitRun:
         """Trains the networks of the organisation that `identity` names. With `approve`, only for that fingerprint."""
         identity = self._joining(identity, approve)
-        with self._share(identity.name, data, validation, out, None, on_round, keep=keep) as share:
+        with self._share(identity.name, data, validation, out, None, on_round) as share:
             place = url, identity, self._manifest, Path(out, _LOG)
             return attend(share.train, *place, patience=patience, stored=share.finished())
+
+    def load(self, out: PathLike) -> None:
+        """Gives the networks that run here their weights from a finished run, with the `out` that it had here."""
+        here = [name for name, networks in self._networks.items() if any(isinstance(one, Party) for one in networks)]
+        for name in here:
+            load_networks(self._member(name).parties, self._folder_of(name, out) if self.lead in here else Path(out))
 
     def predict(self, data: Mapping[str, Data]) -> Tensors:
         """Gives the lead's final evaluation outputs for all rows, in this process. Scalars are left out."""
@@ -164,6 +169,9 @@ class Federation:
         identity = self._joining(identity, approve)
         part = self._prediction(identity.name, data)
         attend(part, url, identity, self._scoring_manifest(), Path(out, _LOG), patience=patience)
+
+    def _folder_of(self, name: str, out: PathLike) -> Path:
+        return Path(out) if name == self.lead else Path(out, "partners", name)
 
     def _joining(self, identity: Identity | PathLike, approve: str | None) -> Identity:
         if (identity := _loaded(identity)).name not in self._partners:

@@ -64,13 +64,16 @@ class Backward:
         for index, update in enumerate(self.updates):
             for parameter in update.seeds:
                 gradient = gradients.of_parameters.get((index, parameter))
-                parameter.grad = None if gradient is None else _unscaled(gradient, update.loss_scale)
+                parameter.grad = None if gradient is None else _fitted(gradient, parameter, update.loss_scale)
             update.optimizer.step()
             for parameter in update.seeds:
                 parameter.grad = None
 
 
-def _unscaled(gradient: Tensor, loss_scale: float) -> Tensor:
+def _fitted(gradient: Tensor, parameter: Tensor, loss_scale: float) -> Tensor:
+    """A fused optimizer takes for granted that the two lie alike in memory, which only `backward` sees to."""
+    if not gradient.is_sparse and gradient.stride() != parameter.stride():
+        gradient = torch.empty_like(parameter).copy_(gradient)
     return gradient if loss_scale == 1 else gradient / loss_scale
 
 
@@ -117,7 +120,7 @@ def updates_of(file: PartyFile, parameters: Mapping[str, Tensor]) -> list[Update
 
 
 def updates_by(file: PartyFile, parameters: Mapping[str, Tensor], own: Sequence[object]) -> list[Update]:
-    """The caller's optimizers take the places of the file's in order. If the counts differ, each takes all terms."""
+    """The caller's optimizers take the places of the file's in order. If the counts differ, each takes all items."""
     opts = {f"opts[{index}]": opt for index, opt in enumerate(file.opts or [])}
     if not opts and any(isinstance(optimizer, Optimizer) for optimizer in own):
         raise InputError("`opts` is empty, so no output is named to differentiate; list one item for each optimizer")
@@ -127,14 +130,17 @@ def updates_by(file: PartyFile, parameters: Mapping[str, Tensor], own: Sequence[
 
 
 def _update(optimizer: Optimizer, opts: Mapping[str, Opt], parameters: Mapping[str, Tensor]) -> Update:
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise InputError("LBFGS runs the network several times in a step, which other parties cannot; choose another")
     scales = {optimizers.loss_scale(opt, key) for key, opt in opts.items()}
     if len(scales) > 1:
         raise InputError("the items of `opts` differ in `loss_scale`; pass one optimizer for each, in order")
     seeds: dict[Tensor, list[Seed]] = {weight: [] for group in optimizer.param_groups for weight in group["params"]}
     for key, opt in opts.items():
-        earlier = {weight: set(own) for weight, own in seeds.items()}  # two items may name the same term
+        own = _matching(opt.params, parameters, key) if opt.params and len(opts) > 1 else list(seeds)
+        earlier = {weight: set(known) for weight, known in seeds.items()}  # two items may name the same term
         for index, term in enumerate(opt.grads):
-            for weight in _matching(term.params, parameters, f"{key}.grads[{index}]") if term.params else seeds:
+            for weight in _matching(term.params, parameters, f"{key}.grads[{index}]") if term.params else own:
                 if weight not in seeds and len(opts) == 1:
                     raise InputError(f"`{key}.grads[{index}].params` matches a parameter that its optimizer lacks")
                 if weight in seeds and term.seed not in earlier[weight]:

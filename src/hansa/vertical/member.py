@@ -24,7 +24,7 @@ from hansa.vertical.messages import (
 )
 from hansa.vertical.networks import device_of, seeded
 from hansa.vertical.party import Batch, Party, Pass
-from hansa.vertical.party_file import names
+from hansa.vertical.party_file import PartyFile, names
 from hansa.vertical.routes import Inbox, Routes
 from hansa.vertical.wiring import Interface, Node, Wire, describe, wire
 from hansa.wire.channel import Peers
@@ -38,6 +38,7 @@ class Member:
 
     def __init__(self, name: str, parties: Sequence[Party], seed: int = 0) -> None:
         require_count("seed", seed, least=0)
+        _require_protected_alike(name, [party.config for party in parties])
         self.name, self.parties, self.seed = name, list(parties), seed
         # A network is known by its outputs, so dropout does not depend on who holds it.
         self._keys = [derive(seed, "dropout", *names(party.config.net(True).outputs)) for party in parties]
@@ -94,7 +95,8 @@ class Member:
     async def _forward(
         self, peers: Peers, routes: Routes, batch: Batch, run: Callable[[int, Batch], Tensors], kind: type[Activations]
     ) -> Tensors:
-        step, made = self.parties[0].global_step, dict[Node, Tensors]()
+        # Loaded weights come with no step, so only training counts them.
+        step, made = self.parties[0].global_step if kind is Activations else 0, dict[Node, Tensors]()
         inbox = Inbox(peers, kind, step, routes.sources)
         for node in routes.own:
             inputs = dict(batch)
@@ -159,6 +161,17 @@ class Member:
         if training not in self._routes:
             raise InputError(f"{self.name} has not met the others for {'training' if training else 'evaluation'}")
         return self._routes[training]
+
+
+def _require_protected_alike(name: str, files: Sequence[PartyFile]) -> None:
+    """A mechanism is a network's, but its guarantee is stated for the organisation."""
+    randomised = {file.label() for file in files if "label_dp" in file.mechanisms()}
+    for index, file in enumerate(files):
+        network, net, mechanisms = describe((name, index)), file.net(True), file.mechanisms()
+        if "label_dp" not in mechanisms and (labels := randomised.intersection(names(net.inputs))):
+            raise InputError(f"{network} takes the true `{labels.pop()}`; declare `privacy.label_dp` for it too")
+        if "embedding_dp" in mechanisms and file.label() and all(port.destination != "local" for port in net.outputs):
+            raise InputError(f"embedding DP would turn the loss of {network} into a bit; give it `destination: local`")
 
 
 async def _shared(peers: Peers, known: dict[str, list[Interface]]) -> dict[str, list[Interface]]:

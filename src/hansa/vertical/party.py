@@ -153,10 +153,9 @@ class Party:
             inputs[label] = randomise_labels(inputs[label], eps, label_noise)
         generator = generator_of(device).get_state() if self._callables else None
         with torch.enable_grad():
-            given = dict(inputs)
             for name in self._backward.differentiable:
-                if inputs[name].is_floating_point():
-                    given[name] = inputs[name].requires_grad_().clone()  # a first layer may work in place
+                inputs[name].requires_grad_(inputs[name].is_floating_point())
+            given = {name: tensor.clone() for name, tensor in inputs.items()}  # a first layer may work in place
             outputs = self._call(self._trained, self._train_net, given)
         return Pass(inputs, outputs, self._released(self._train_net, given, outputs), generator)
 
@@ -177,10 +176,13 @@ class Party:
         bits = [self._bits[True], self._bits[False]]
         return {"step": self.global_step, "weights": self._weights(), "optimizers": optimizers, "bits": bits}
 
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        self._load(self._stored(), weights)
+
     def restore(self, state: Mapping[str, Any]) -> None:
         if len(state["optimizers"]) != len(self._stateful()):
             raise InputError(f"the checkpoint of `{self._train_net.name}` was made with other optimizers")
-        self._load(self._stored(), state["weights"])
+        self.load_weights(state["weights"])
         for optimizer, own in zip(self._stateful(), state["optimizers"], strict=True):
             optimizer.load_state_dict(copy.deepcopy(own))
         self.global_step, (self._bits[True], self._bits[False]) = state["step"], state["bits"]

@@ -162,8 +162,8 @@ def _parse(settings: Any) -> PartyFile:
         file = msgspec.convert(settings, PartyFile)
     except msgspec.ValidationError as error:
         raise InputError(str(error).replace("`$.", "`")) from None
-    for key in _unknown_keys(settings, file):
-        _ignore(key)
+    for key, value in _unknown_keys(settings, file):
+        _ignore(key, value)
     _check_names(file)
     file.compression()
     if "label_dp" in file.mechanisms() and file.label() is None:
@@ -171,19 +171,23 @@ def _parse(settings: Any) -> PartyFile:
     return file
 
 
-def _unknown_keys(given: Any, parsed: Any, path: str = "") -> Iterator[str]:
+def _unknown_keys(given: Any, parsed: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(parsed, Struct) and isinstance(given, Mapping):
         for key, value in given.items():
             inner = f"{path}.{key}".lstrip(".")
-            yield from _unknown_keys(value, getattr(parsed, key), inner) if key in parsed.__struct_fields__ else [inner]
+            if key in parsed.__struct_fields__:
+                yield from _unknown_keys(value, getattr(parsed, key), inner)
+            else:
+                yield inner, value
     elif isinstance(parsed, list) and isinstance(given, list):
         for index, pair in enumerate(zip(given, parsed, strict=True)):
             yield from _unknown_keys(*pair, f"{path}[{index}]")
 
 
-def _ignore(key: str) -> None:
+def _ignore(key: str, value: Any) -> None:
     """The format ignores unknown keys. A slip must not turn privacy off, though."""
-    if get_close_matches(key.rpartition(".")[2].lower(), ("privacy", *_MECHANISMS), cutoff=0.8):
+    likeness = 0.8 if isinstance(value, Mapping) else 1  # `embedding_dim: 8` is no slip
+    if get_close_matches(key.rpartition(".")[2].lower(), ("privacy", *_MECHANISMS), cutoff=likeness):
         raise InputError(
             f"`{key}` would protect nothing; write `privacy:` unindented, and `label_dp:` or `embedding_dp:` under it"
         )

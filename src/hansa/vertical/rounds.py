@@ -9,7 +9,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any, Literal, Protocol
 
 import msgspec
 
@@ -41,7 +41,7 @@ class Learner(Protocol):
 
 @dataclass(frozen=True)
 class Schedule(Judging):
-    """Only the lead's counts, but all must agree on `keep`."""
+    """Only the lead's counts."""
 
     rounds: int
     checkpoint_every: int | None = None
@@ -76,6 +76,7 @@ class Trained:
 
 class RunMark(Message, frozen=True):
     mark: Annotated[str, msgspec.Meta(max_length=64)]
+    keep: Literal["last", "best"]
 
 
 class CheckpointsHeld(Message, frozen=True):
@@ -95,7 +96,7 @@ def flows(lead: str, partners: Sequence[str]) -> list[Flow]:
         flow
         for partner in partners
         for flow in (
-            RunMark.flow(_STEP, lead, partner, "a random name for the run", _MOST_BYTES),
+            RunMark.flow(_STEP, lead, partner, "a random name for the run, and which model it keeps", _MOST_BYTES),
             Verdict.flow(_STEP, lead, partner, verdict, _MOST_BYTES),
             CheckpointsHeld.flow(_STEP, partner, lead, "the numbers of the rounds that it has saved", _MOST_BYTES),
         )
@@ -181,7 +182,7 @@ class _Leading(_Loop):
         if not self.saved_rounds():
             self.progress = Progress(0, {}, extra={"mark": secrets.token_hex(16)})
             self.save()
-        await self._tell(RunMark(self.progress.extra["mark"]))
+        await self._tell(RunMark(self.progress.extra["mark"], "best" if self.schedule.keep == "best" else "last"))
         self.go_back_to(self._last_common(await self._held()))
         return await self._tell(Verdict(self.progress.round, self.schedule.has_ended(self.history)))
 
@@ -223,7 +224,8 @@ class _Leading(_Loop):
 class _Following(_Loop):
     async def begin(self) -> Verdict:
         lead = self.peers[self.lead]
-        mark = (await lead.receive(RunMark)).mark
+        begun = await lead.receive(RunMark)
+        mark, self.schedule = begun.mark, replace(self.schedule, keep=begun.keep)
         if self.folder and self.progress.extra.get("mark", mark) != mark:
             raise InputError(
                 f"{self.folder.path} holds another run than the one that {self.lead} has; use a new folder"

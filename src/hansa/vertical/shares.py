@@ -1,20 +1,27 @@
 """One organisation's share of a federation's run, and what it leaves in its folder."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import msgspec
-from torch import nn
+import safetensors.torch
+from torch import Tensor
 
+from hansa.errors import InputError
 from hansa.files import read_json, write_json
 from hansa.learning.folder import FORMAT_VERSION, RunFolder
 from hansa.learning.history import History, Record, plain
+from hansa.runs.storage import save_tensors
 from hansa.vertical.epochs import Epochs
 from hansa.vertical.holdings import Holding
 from hansa.vertical.member import Member
+from hansa.vertical.party import Party
 from hansa.vertical.rounds import Schedule, Trained, run_rounds
 from hansa.wire.channel import Peers
+
+_MODEL = "model.safetensors"
 
 
 @dataclass(frozen=True)
@@ -53,8 +60,7 @@ class Share:
         await self.learner.meet(peers, self.lead)
         trained = await run_rounds(self.learner, peers, self.lead, self.schedule, self.folder, self.on_round)
         if self.folder:
-            networks = nn.ModuleList(party.network for party in self.learner.member.parties)
-            self.folder.write_model("model.safetensors", networks)
+            store_networks(self.learner.member.parties, self.folder.path)
             ending = len(trained.history), trained.model_round, trained.stopped_early
             summary = _Summary(FORMAT_VERSION, *ending, plain(self.learner.privacy()))
             write_json(self.folder.path / "summary.json", summary)
@@ -78,6 +84,21 @@ class Share:
         return SplitRun(History(trained.history), trained.model_round, trained.stopped_early, privacy)
 
 
+def store_networks(parties: Sequence[Party], folder: Path) -> None:
+    """A party's `state` is whole, where its network may hold only one rank's slices."""
+    weights = {f"{i}.{name}": t for i, party in enumerate(parties) for name, t in party.state()["weights"].items()}
+    save_tensors(folder / _MODEL, {name: tensor for name, tensor in weights.items() if isinstance(tensor, Tensor)})
+
+
+def load_networks(parties: Sequence[Party], folder: Path) -> None:
+    try:
+        stored = safetensors.torch.load_file(folder / _MODEL)
+    except (OSError, safetensors.SafetensorError):
+        raise InputError(f"{folder / _MODEL} is missing or damaged; name the folder of a finished run") from None
+    for i, party in enumerate(parties):
+        party.load_weights({name.partition(".")[2]: t for name, t in stored.items() if name.startswith(f"{i}.")})
+
+
 def described(member: Member, holdings: tuple[Holding, Holding], schedule: Schedule) -> dict[str, Any]:
     """Gives what must stay the same here for a run to resume. None of it leaves the organisation."""
     return {
@@ -85,4 +106,11 @@ def described(member: Member, holdings: tuple[Holding, Holding], schedule: Sched
         "keep": schedule.keep,
         "data": {"training": holdings[0].digest(), "validation": holdings[1].digest()},
         "opts": [msgspec.json.decode(msgspec.json.encode(party.config.opts)) for party in member.parties],
+        "optimizers": [_described(optimizer) for party in member.parties for optimizer in party.optimizers],
     }
+
+
+def _described(optimizer: Any) -> str:
+    """Not all its settings, as PyTorch adds new ones from version to version."""
+    rate = getattr(optimizer, "defaults", {}).get("lr")
+    return type(optimizer).__name__ + ("" if rate is None else f" at rate {float(rate):g}")

@@ -85,6 +85,7 @@ def wire(organisations: Mapping[str, Sequence[Interface]]) -> Wiring:
     ]
     _check_gradients(nets, wires)
     _check_compression(wires)
+    _check_protection(nets, wires)
     return Wiring(_ordered({node: [wire.source for wire in wires if wire.target == node] for node in nets}), wires)
 
 
@@ -157,3 +158,13 @@ def _check_compression(wires: Sequence[Wire]) -> None:
     for wire in wires:
         if chosen.setdefault((wire.source, wire.target[0], wire.name), wire.compression) != wire.compression:
             raise InputError(f"{wire.target[0]}'s networks compress `{wire.name}` differently; make them agree")
+
+
+def _check_protection(nets: Mapping[Node, Interface], wires: Sequence[Wire]) -> None:
+    protected = {organisation for (organisation, _), net in nets.items() if net.protected}
+    for wire in wires:
+        if wire.crosses and wire.source[0] in protected and not nets[wire.source].protected:
+            raise InputError(
+                f"{describe(wire.source)} sends `{wire.name}` without the embedding DP that another of its owner's "
+                "networks has; declare `privacy.embedding_dp` for it too"
+            )

@@ -13,7 +13,7 @@ def explained(file: JobFile) -> str:
 
 
 def _summary(seat: Seat) -> Iterator[str]:
-    lead, partners, scoring = seat.lead, " and ".join(seat.partners), manifest_of(seat.file, training=False)
+    lead, partners = seat.lead, " and ".join(seat.partners)
     yield f"The job learns to predict {lead}'s {quoted(seat.table.label)}, also from the columns of {partners}."
     yield f"Rows are matched by {quoted(seat.id)}. Every party learns the ids that all have, and no other id."
     for party, column in seat.vertical.ids.items():
@@ -24,6 +24,8 @@ def _summary(seat: Seat) -> Iterator[str]:
     if seat.ignored:
         yield f"No cell leaves, or is learned from, in: {', '.join(map(quoted, seat.ignored))}."
     yield "It runs no code from the job's folder. Each party keeps its own columns' names and its share of the model."
+    rounds = f"{seat.file.rounds:,} rounds" if seat.file.rounds else "as many rounds as improve it"
+    yield f"The model is {seat.model}, trained for {rounds}. {seat.table.held_out:.0%} of the common rows are held out."
     yield from kind_of(seat).revealed(seat)
     yield f"Scoring new rows repeats the matching and the evaluation step, and only {lead} gets the scores."
-    yield f"Each party starts that itself, as a job with the fingerprint {scoring.fingerprint}."
+    yield "Each party starts that itself, from the job that its folder has kept. So it needs no approval of its own."

@@ -29,7 +29,7 @@ from hansa.wire.channel import Peers
 
 _SCORED_AT_ONCE = 16_384
 _FEWEST_ROUNDS = 10
-_PEAK_RATE = 0.01
+_PEAK_RATES = {"mlp": 0.01, "linear": 0.03}
 
 
 class SplitNetwork:
@@ -51,7 +51,8 @@ class SplitNetwork:
 
     @staticmethod
     def revealed(seat: Seat) -> list[str]:
-        outputs = f"{seat.lead} gets a few numbers for each common row, which can reveal a partner's cells."
+        count = "a number a class" if seat.model == "linear" else f"{split.EMBEDDING} numbers"
+        outputs = f"{seat.lead} gets {count} for each common row, which can reveal a partner's cells."
         if epsilon := seat.vertical.label_epsilon:
             return [
                 outputs,
@@ -145,7 +146,7 @@ class _Learner:
         """Gives the sum of the rows' losses, at the label holder."""
         step, width = self._member.parties[0].global_step + 1, max(self._model.features.width, 1)
         for group in self._optimizer.param_groups:
-            group["lr"] = recipe.annealed_rate(_PEAK_RATE, width, step, self._steps)
+            group["lr"] = recipe.annealed_rate(_PEAK_RATES[self._model.seat.model], width, step, self._steps)
         outputs = await self._member.train_step(peers, self._batch(rows), rows=rows, on_gradients=watch)
         return float(outputs.get("loss", 0.0)) * len(rows)
 

@@ -38,7 +38,7 @@ class PartyTable:
         if seat.id not in table:
             raise InputError(
                 f"{table.source} has no column {quoted(seat.id)}; {table.suggestion(seat.id)} "
-                "(if the parties call their ids differently, give --id once for each)"
+                "(if the parties call their ids differently, the job needs an --id for each)"
             )
         ids = ids_of(table, seat.id, repeats=repeats)
         for notice in ids.notices:

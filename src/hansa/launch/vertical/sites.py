@@ -56,7 +56,8 @@ class Place:
         def on_listen(port: int) -> None:
             reporter.notice(f"job {job} waits on port {port} for {', '.join(manifest.parties[1:])}")
 
-        return host(part, self.identity, self.address, manifest, log, stored=stored, on_listen=on_listen)
+        place = self.identity, self.address, manifest, log
+        return host(part, *place, patience=self.patience, stored=stored, on_listen=on_listen)
 
 
 def check(file: JobFile, place: Place, data: TableFile | None, reporter: Reporter) -> None:

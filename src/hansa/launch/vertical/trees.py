@@ -41,11 +41,13 @@ class JointTrees:
 
     @staticmethod
     def revealed(seat: Seat) -> list[str]:
+        own = seat.vertical.complete_secure
         return [
             f"Gradients leave {seat.lead} only under Paillier encryption, and thresholds stay with a column's owner.",
             f"{seat.lead} learns sums of gradients for each of a partner's candidate splits, and how the winners part "
             "the rows. From those it can work out the rows' order in each of a partner's columns, but no value.",
             "Partners learn which rows share a node, which over many rounds tells much of their labels.",
+            *[f"The first {own:,} rounds use only {seat.lead}'s columns, and send partners nothing."] * bool(own),
         ]
 
     @staticmethod
@@ -75,6 +77,6 @@ class JointTrees:
 
 def _job(seat: Seat, task: Task) -> vertical.SecureBoost:
     if seat.vertical.label_epsilon:
-        raise InputError("--label-epsilon is for networks; the trees' gradients are encrypted instead")
+        raise InputError("--label-epsilon is for networks, and trees have no such guarantee; drop it, or --model trees")
     trees = Parts(None).made("model", seat.file.model, {"trees": Trees})
     return vertical.SecureBoost(task, trees=trees, complete_secure=seat.vertical.complete_secure)
