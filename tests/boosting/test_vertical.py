@@ -186,6 +186,18 @@ def test_a_run_that_is_killed_within_a_round_ends_with_the_same_trees(tmp_path, 
     assert_same_parts(run(), job.run(features, labels, 6, validate=validate, keep=keep).model.parts)
 
 
+def test_a_stored_run_goes_on_with_the_same_data_only(tmp_path):
+    (features, labels), job, seen = parties(BINARY, 100), SecureBoost(BINARY, trees=TREES), []
+    job.run(features, labels, 2, out=tmp_path)
+    job.run(features, labels, 3, out=tmp_path, on_round=seen.append)
+    folders = {name: tmp_path / "partners" / name for name in features} | {"bank": tmp_path}
+    stored = {name: safetensors.torch.load_file(folder / "model.safetensors") for name, folder in folders.items()}
+    assert [record.round for record in seen] == [3]
+    assert_same_parts(stored, job.run(features, labels, 3).model.parts)
+    with pytest.raises(InputError, match="another job"):
+        job.run(features | {"shop": -features["shop"]}, labels, 4, out=tmp_path)
+
+
 def test_stored_parts_score_rows_in_any_batches(monkeypatch):
     features, labels = parties(MULTI, 100)
     model = SecureBoost(MULTI, trees=TREES).run(features, labels, 2).model

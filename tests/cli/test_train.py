@@ -1,4 +1,5 @@
 import json
+import os
 import random
 import signal
 import subprocess
@@ -203,3 +204,9 @@ def test_predict_tells_of_unknown_categories_and_blanks(tmp_path, model):
     told = hansa("predict", tmp_path / "run", new, "--out", tmp_path / "new-scores.csv").err
     assert "1 of 4 cells of 'plan'" in told and "'Gold'" in told and "blank: 'age' in 1" in told
     assert "note" not in hansa("predict", tmp_path / "run", files[0], "--out", tmp_path / "scores.csv").err
+
+
+def test_the_command_lets_idle_threads_sleep(tmp_path):
+    environment = {key: os.environ[key] for key in os.environ if "OMP_" not in key} | {"OMP_DISPLAY_ENV": "verbose"}
+    command = [sys.executable, "-m", "hansa", "init", tmp_path / "job.yaml", "--label", "churn"]
+    assert "GOMP_SPINCOUNT = '0'" in subprocess.run(command, env=environment, capture_output=True, text=True).stderr

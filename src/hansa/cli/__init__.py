@@ -2,6 +2,7 @@
 
 import gc
 import io
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -47,6 +48,8 @@ for title, commands in _COMMANDS.items():
 
 def program() -> None:
     """Is `main` as a process of its own."""
+    # PyTorch's threads would spin while they wait, which makes small steps fifty times slower beside one busy process.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     gc.set_threshold(50_000)  # importing PyTorch makes a million objects, and the collector would visit them often
     try:
         main()

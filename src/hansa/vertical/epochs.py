@@ -91,10 +91,8 @@ class Epochs:
     def _begin(self) -> None:
         """An epoch that a kill cut short has released embeddings too, so each is counted before it starts."""
         self._begun += 1
-        if self._folder:
-            (self._folder.path / "summary.json").unlink(missing_ok=True)
-            if self._releases:
-                write_json(self._folder.path / "releases.json", _Begun(self._begun))
+        if self._folder and self._releases:
+            write_json(self._folder.path / "releases.json", _Begun(self._begun))
 
     async def _validate(self, peers: Peers) -> dict[str, Any]:
         means, scored, kept = _Means(), self._scored() if self._metrics.entries else None, []

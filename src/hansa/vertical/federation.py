@@ -14,6 +14,7 @@ from hansa.manifest import Manifest
 from hansa.metrics import resolve
 from hansa.vertical import holdings, messages, rounds
 from hansa.vertical.epochs import Batching, Epochs, predicted
+from hansa.vertical.folders import party_folder
 from hansa.vertical.gradients import Tensors
 from hansa.vertical.holdings import Holding
 from hansa.vertical.member import Member
@@ -86,7 +87,7 @@ class Federation:
             shares = {}
             for name in self._networks:
                 own = data.get(name), (validation or {}).get(name)
-                folder = None if out is None else self._folder_of(name, out)
+                folder = None if out is None else party_folder(out, name, self.lead)
                 hook = on_round if name == self.lead else None
                 shares[name] = stack.enter_context(self._share(name, *own, folder, epochs, hook, **options))
             runs = in_memory({name: share.train for name, share in shares.items()}, manifest=self._manifest)
@@ -133,7 +134,9 @@ class Federation:
         """Gives the networks that run here their weights from a finished run, with the `out` that it had here."""
         here = [name for name, networks in self._networks.items() if any(isinstance(one, Party) for one in networks)]
         for name in here:
-            load_networks(self._member(name).parties, self._folder_of(name, out) if self.lead in here else Path(out))
+            load_networks(
+                self._member(name).parties, party_folder(out, name, self.lead) if self.lead in here else Path(out)
+            )
 
     def predict(self, data: Mapping[str, Data]) -> Tensors:
         """Gives the lead's final evaluation outputs for all rows, in this process. Scalars are left out."""
@@ -169,9 +172,6 @@ class Federation:
         identity = self._joining(identity, approve)
         part = self._prediction(identity.name, data)
         attend(part, url, identity, self._scoring_manifest(), Path(out, _LOG), patience=patience)
-
-    def _folder_of(self, name: str, out: PathLike) -> Path:
-        return Path(out) if name == self.lead else Path(out, "partners", name)
 
     def _joining(self, identity: Identity | PathLike, approve: str | None) -> Identity:
         if (identity := _loaded(identity)).name not in self._partners:

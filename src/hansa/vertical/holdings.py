@@ -49,13 +49,6 @@ class Holding:
     def batch(self, rows: Tensor) -> Tensors:
         return {name: tensor.index_select(0, rows.to(tensor.device)) for name, tensor in self.tensors.items()}
 
-    def digest(self) -> str:
-        digest = hashlib.sha256()
-        for name in sorted(self.tensors):
-            digest.update(name.encode())
-            digest.update(bytes_of(self.tensors[name]))
-        return digest.hexdigest()[:16]
-
     async def aligned(self, peers: Peers, lead: str, kind: str) -> int:
         """Gives the lead's number of rows, once all that hold rows have as many, with the same ids in one order."""
         if lead in peers:
@@ -76,6 +69,14 @@ class Holding:
         if self.ids is not None:
             await psi.require_aligned(holders, lead, self.ids)
         return count
+
+
+def digest(tensors: Tensors) -> str:
+    hashed = hashlib.sha256()
+    for name in sorted(tensors):
+        hashed.update(name.encode())
+        hashed.update(bytes_of(tensors[name]))
+    return hashed.hexdigest()[:16]
 
 
 def flows(parties: Sequence[str], with_ids: bool) -> list[Flow]:

@@ -135,6 +135,8 @@ class _Loop(ABC):
     async def conclude(self, record: Record) -> Verdict: ...
 
     async def train(self, round: int) -> Record:
+        if self.folder:  # the run is no longer finished
+            (self.folder.path / "summary.json").unlink(missing_ok=True)
         began, sent = time.perf_counter(), self._sent()
         record = await self.learner.train_round(self.peers, round)
         record = replace(record, bytes_sent=self._sent() - sent, seconds=time.perf_counter() - began)

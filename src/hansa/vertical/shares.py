@@ -10,12 +10,12 @@ import safetensors.torch
 from torch import Tensor
 
 from hansa.errors import InputError
-from hansa.files import read_json, write_json
-from hansa.learning.folder import FORMAT_VERSION, RunFolder
-from hansa.learning.history import History, Record, plain
+from hansa.learning.folder import RunFolder
+from hansa.learning.history import History, Record
 from hansa.runs.storage import save_tensors
 from hansa.vertical.epochs import Epochs
-from hansa.vertical.holdings import Holding
+from hansa.vertical.folders import summarise, summary_in
+from hansa.vertical.holdings import Holding, digest
 from hansa.vertical.member import Member
 from hansa.vertical.party import Party
 from hansa.vertical.rounds import Schedule, Trained, run_rounds
@@ -40,14 +40,6 @@ class SplitRun:
         return replace(self, privacy={name: costs for run in runs for name, costs in run.privacy.items()})
 
 
-class _Summary(msgspec.Struct):
-    version: int
-    rounds: int
-    model_round: int
-    stopped_early: bool
-    privacy: dict[str, float | None]  # None stands for no guarantee
-
-
 @dataclass(frozen=True)
 class Share:
     learner: Epochs
@@ -61,16 +53,14 @@ class Share:
         trained = await run_rounds(self.learner, peers, self.lead, self.schedule, self.folder, self.on_round)
         if self.folder:
             store_networks(self.learner.member.parties, self.folder.path)
-            ending = len(trained.history), trained.model_round, trained.stopped_early
-            summary = _Summary(FORMAT_VERSION, *ending, plain(self.learner.privacy()))
-            write_json(self.folder.path / "summary.json", summary)
+            summarise(trained, self.folder, self.learner.privacy())
         return self._run(trained)
 
     def finished(self) -> SplitRun | None:
         """Takes up a run that an earlier process has finished, as the others may have left for good."""
-        if not (self.folder and (path := self.folder.path / "summary.json").exists()):
+        if not (self.folder and (summary := summary_in(self.folder))):
             return None
-        summary, progress = read_json(path, _Summary, FORMAT_VERSION), self.folder.latest()
+        progress = self.folder.latest()
         if progress is None or progress.round != summary.rounds:  # its last checkpoint was damaged
             return None
         history, leads = self.folder.history(summary.rounds), self.learner.member.name == self.lead
@@ -104,7 +94,7 @@ def described(member: Member, holdings: tuple[Holding, Holding], schedule: Sched
     return {
         "organisation": member.name,
         "keep": schedule.keep,
-        "data": {"training": holdings[0].digest(), "validation": holdings[1].digest()},
+        "data": {"training": digest(holdings[0].tensors), "validation": digest(holdings[1].tensors)},
         "opts": [msgspec.json.decode(msgspec.json.encode(party.config.opts)) for party in member.parties],
         "optimizers": [_described(optimizer) for party in member.parties for optimizer in party.optimizers],
     }

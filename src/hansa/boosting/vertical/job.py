@@ -1,8 +1,10 @@
 """Vertical trees as a job: each party's learner, and all of them together in one process."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import KW_ONLY, asdict, dataclass, field
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
@@ -15,10 +17,16 @@ from hansa.boosting.vertical.partner import Partner
 from hansa.boosting.vertical.parts import importance, predict
 from hansa.boosting.vertical.terms import Terms
 from hansa.errors import InputError, require_count
+from hansa.files import PathLike
+from hansa.learning.folder import RunFolder
 from hansa.learning.history import History, Record
 from hansa.metrics import Task
-from hansa.vertical.rounds import Schedule, run_rounds
+from hansa.runs.storage import save_tensors
+from hansa.vertical.folders import party_folder, summarise
+from hansa.vertical.holdings import digest
+from hansa.vertical.rounds import Schedule, Trained, run_rounds
 from hansa.vertical.rows import Rows
+from hansa.wire.channel import Peers
 from hansa.wire.memory import in_memory
 
 Features = Mapping[str, Tensor]
@@ -89,15 +97,18 @@ class SecureBoost:
         stop: Callable[[Sequence[Record]], bool] | None = None,
         best: str | None = None,
         keep: str = "last",
+        out: PathLike | None = None,
+        checkpoint_every: int | None = None,
         on_round: Callable[[Record], object] | None = None,
         protocols: bool = False,
     ) -> JointRun:
         """Trains with all parties in this process. Each has `features` [rows, columns], and the first the `labels`.
 
-        With `protocols`, gradients are really encrypted. Without, the same messages hold plain integers.
+        With `protocols`, gradients are really encrypted. Without, the same messages hold plain integers. The same call
+        with the same `out` resumes.
         """
         lead, *partners = names = _require_aligned(features)
-        schedule = Schedule(rounds, stop=stop, best=best, keep=keep)
+        schedule = Schedule(rounds, checkpoint_every, stop=stop, best=best, keep=keep)
         if validate:
             _require_aligned(validate[0], names)
         else:
@@ -105,17 +116,34 @@ class SecureBoost:
         if strangers := set(self.categorical) - set(names):
             raise InputError(f"`categorical` names {sorted(strangers)}, but the parties are {names}")
 
-        def learner(name: str) -> LabelHolder | Partner:
-            training, categorical = Rows(features[name], labels), self.categorical.get(name, ())
-            validation = Rows(validate[0][name], validate[1]) if validate else None
-            return self.learner(name, lead, partners, training, validation, categorical, protocols)
-
-        learners = {name: learner(name) for name in names}
-        parts = {name: partial(run_rounds, own, lead=lead, schedule=schedule) for name, own in learners.items()}
-        trained = in_memory(parts | {lead: partial(parts[lead], on_round=on_round)})[lead]
+        learners, parts = {}, {}
+        with ExitStack() as stack:
+            for name in names:
+                rows = _rows(name, lead, (features, labels)), _rows(name, lead, validate) if validate else None
+                learners[name] = self.learner(name, lead, partners, *rows, self.categorical.get(name, ()), protocols)
+                if folder := None if out is None else RunFolder(party_folder(out, name, lead)):
+                    stack.enter_context(folder.claimed(self._settings(name, names, schedule, rows), rounds))
+                hook = on_round if name == lead else None
+                parts[name] = partial(_train, learners[name], lead, schedule, folder, hook)
+            trained = in_memory(parts)[lead]
         model, history = JointForest({name: own.part() for name, own in learners.items()}), History(trained.history)
         costs = {record.round: cost for record in history if (cost := schedule.cost(record)) is not None}
         return JointRun(model, history, min(costs, key=costs.__getitem__, default=len(history)), trained.stopped_early)
+
+    def _settings(self, name: str, names: list[str], schedule: Schedule, rows: Iterable[Rows | None]) -> dict[str, Any]:
+        """Gives what must stay the same for a party to resume."""
+        task = Objective.of(self.task).task
+        return {
+            "organisation": name,
+            "between": names,
+            "task": [task.kind, task.classes],
+            "trees": asdict(self.trees),
+            "complete_secure": self.complete_secure,
+            "categorical": [int(column) for column in self.categorical.get(name, ())],
+            "best": schedule.best,
+            "keep": schedule.keep,
+            "data": [digest({key: t for key, t in vars(own).items() if t is not None}) for own in rows if own],
+        }
 
     def learner(
         self,
@@ -135,6 +163,25 @@ class SecureBoost:
         if not isinstance(training.labels, Tensor):
             raise InputError("the labels must be a tensor [rows]")
         return LabelHolder(partners, terms, columns, training.labels, validation.labels if validation else None)
+
+
+def _rows(name: str, lead: str, given: tuple[Features, Tensor]) -> Rows:
+    return Rows(given[0][name], given[1] if name == lead else None)
+
+
+async def _train(
+    learner: LabelHolder | Partner,
+    lead: str,
+    schedule: Schedule,
+    folder: RunFolder | None,
+    on_round: Callable[[Record], object] | None,
+    peers: Peers,
+) -> Trained:
+    trained = await run_rounds(learner, peers, lead, schedule, folder, on_round)
+    if folder:
+        save_tensors(folder.path / "model.safetensors", learner.part())
+        summarise(trained, folder)
+    return trained
 
 
 def _require_aligned(features: Features, names: list[str] | None = None) -> list[str]:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import quote
 
 from msgspec.structs import replace
 
@@ -11,6 +10,7 @@ from hansa.launch.job_file import JobFile, TableSection, VerticalSection
 from hansa.launch.protection import columns_of
 from hansa.prepare import Columns
 from hansa.prepare.own import NO_LABEL
+from hansa.vertical.folders import party_folder
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,7 @@ class Seat:
         return not self.is_lead and label in table and column_key(label) not in map(column_key, self.table.use)
 
     def folder_in(self, run: Path) -> Path:
-        """In one process too, each party has a folder that holds nothing of another's."""
-        return run if self.is_lead else run / "partners" / quote(self.name, safe=" ")
+        return party_folder(run, self.name, self.lead)
 
     @property
     def ignored(self) -> list[str]:
