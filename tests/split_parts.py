@@ -1,5 +1,6 @@
 """Party files written briefly, and small networks to go with them."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -68,7 +69,7 @@ def bank_and_shop(top=None, bottom=None, seed=0):
 
 
 def bank_and_shop_rows(count=21):
-    x = torch.randn(count, 3, generator=torch.Generator().manual_seed(count))
+    x = torch.from_numpy(np.random.default_rng(count).standard_normal((count, 3), np.float32))  # alike on any processor
     ids = [f"{row:03}" for row in range(count)]
     return {"bank": {"y": (x.sum(1, keepdim=True) > 0).float(), "id": ids}, "shop": {"x": x, "id": ids}}
 

@@ -10,10 +10,12 @@ from unittest.mock import patch
 
 import plain
 import split_parts
+import torch
 from commands import customers, hansa, result_of, write
 from two_tables import bank_and_shop
 
 from hansa import Privacy, Simulator, aggregate, algorithms
+from hansa.boosting.vertical import SecureBoost
 from hansa.learning.folder import RunFolder
 from hansa.privacy import Ledger
 from hansa.privacy.accounting import Gaussian
@@ -55,6 +57,11 @@ def federation():
     return Federation(parties := split_parts.bank_and_shop(), batch_size=8, id="id"), parties
 
 
+def secure_boost(rounds, **options):
+    x = torch.arange(240.0).view(60, 4) * 37 % 101  # exact on any processor, as the folder keeps their digest
+    return SecureBoost("binary").run({"bank": x[:, :2], "shop": x[:, 2:]}, x[:, 3] > 50, rounds, **options)
+
+
 def _store_table_runs(folder):
     sites = [write(folder / "north.csv", customers(100, 1, (20, 55))), write(folder / "south.csv", customers(60, 2))]
     rows = "train", *sites, "--label", "churn", "--id", "customer"
@@ -79,6 +86,7 @@ def _store_python_runs(folder):
     together, parties = federation()
     together.run(split_parts.bank_and_shop_rows(), epochs=2, out=folder / "federation")
     parties["shop"].save_ckpt(folder / "party")
+    secure_boost(2, out=folder / "secure_boost")
 
 
 def _forget_the_machine(folder):

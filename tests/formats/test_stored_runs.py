@@ -69,6 +69,13 @@ def test_a_federation_goes_on(stored):
             torch.testing.assert_close(found[name], expected[name], atol=1e-4, rtol=0)
 
 
+def test_a_run_of_secure_boost_goes_on(stored):
+    seen = []
+    resumed = samples.secure_boost(3, out=stored / "secure_boost", on_round=seen.append)
+    assert [record.round for record in seen] == [3] and "3 rounds" in report_of(stored / "secure_boost")
+    torch.testing.assert_close(resumed.model.parts, samples.secure_boost(3).model.parts)
+
+
 def test_a_partys_checkpoint_gives_the_weights_of_its_run(stored):
     (shop := split_parts.bank_and_shop(seed=1)["shop"]).load_ckpt("train", stored / "party")
     model = safetensors.torch.load_file(stored / "federation/partners/shop/model.safetensors")

@@ -17,7 +17,7 @@ from hansa.learning.status import Presences, Status, is_running
 
 T = TypeVar("T")
 
-_MARKS = ("run.json", "status.json", "rounds.jsonl", "sent.jsonl")  # a job.yaml may lie in any folder
+_MARKS = ("run.json", "status.json", "rounds.jsonl", "sent.jsonl")
 _PATHS = ("sites", "test", "validation", "code", "sources", "start")
 _UNSHOWN = ("version", "data")  # a Federation's `data` are hashes of rows
 _FOLDERS = re.compile(r"^/[^:]*/")  # before the name of the file that a notice is about
@@ -25,7 +25,10 @@ _MOST_SETTINGS = 2000
 
 
 def is_run(folder: Path) -> bool:
-    return any(os.path.lexists(folder / name) for name in _MARKS)
+    """A job.yaml may lie in any folder. All alone, it is a run that was killed as it began."""
+    if any(os.path.lexists(folder / name) for name in _MARKS):
+        return True
+    return os.path.lexists(folder / "job.yaml") and all(entry.name == "job.yaml" for entry in folder.glob("[!.]*"))
 
 
 class StoredRun:
@@ -158,7 +161,7 @@ class StoredRun:
 
     @cached_property
     def changed(self) -> float | None:
-        return max(filter(None, map(self._modified, (*_MARKS, "scores.json"))), default=None)
+        return max(filter(None, map(self._modified, (*_MARKS, "job.yaml", "scores.json"))), default=None)
 
     @cached_property
     def settings(self) -> dict[str, str]:

@@ -134,9 +134,8 @@ class Federation:
         """Gives the networks that run here their weights from a finished run, with the `out` that it had here."""
         here = [name for name, networks in self._networks.items() if any(isinstance(one, Party) for one in networks)]
         for name in here:
-            load_networks(
-                self._member(name).parties, party_folder(out, name, self.lead) if self.lead in here else Path(out)
-            )
+            folder = party_folder(out, name, self.lead) if self.lead in here else Path(out)
+            load_networks(self._member(name).parties, folder)
 
     def predict(self, data: Mapping[str, Data]) -> Tensors:
         """Gives the lead's final evaluation outputs for all rows, in this process. Scalars are left out."""
