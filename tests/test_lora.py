@@ -106,10 +106,10 @@ def test_frozen_weights_exist_once_until_the_caller_asks_for_a_model(lora, pretr
 
 
 def test_scoring_a_language_model_does_not_end_the_workers(lora, pretrained, clients):
-    sites, seen = hansa.Simulator(clients, workers=2), []
+    sites, seen, others = hansa.Simulator(clients, workers=2), [], set(multiprocessing.active_children())
 
     def look(record):
-        seen.append({worker.pid for worker in multiprocessing.active_children()})
+        seen.append({worker.pid for worker in set(multiprocessing.active_children()) - others})
 
     lora["lora_job"](pretrained).run(sites, rounds=2, validate=sites, on_round=look)
     assert seen[0] == seen[1] != set()

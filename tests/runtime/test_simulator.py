@@ -56,10 +56,11 @@ def test_a_client_that_raises_is_named_at_once_and_no_worker_is_left(count):
             raise KeyError("no such column")
         time.sleep(600 if multiprocessing.parent_process() else 0)
 
+    others = set(multiprocessing.active_children())
     with pytest.raises(hansa.ClientError, match="client b failed with KeyError") as caught:
         hansa.Job(plain.mlp, train).run(hansa.Simulator({"a": "north", "b": "south"}, workers=count), rounds=1)
     assert "no such column" in str(caught.value.__cause__)
-    assert not multiprocessing.active_children()
+    assert set(multiprocessing.active_children()) <= others
 
 
 @pytest.mark.parametrize("engine", ["auto", "stacked", "vmap"])
@@ -178,10 +179,10 @@ def test_a_bad_setting_is_named(options, message):
 def test_workers_start_by_themselves_for_enough_work_and_the_callers_threads_come_back(request):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(2)
-    job, seen = plain.job(wide), []
+    job, seen, others = plain.job(wide), [], set(multiprocessing.active_children())
 
     def look(record):
-        seen.append((len(multiprocessing.active_children()), torch.get_num_threads()))
+        seen.append((len(set(multiprocessing.active_children()) - others), torch.get_num_threads()))
 
     for rows in (2, 100):
         job.run(hansa.Simulator(plain.clients([rows] * 16)), rounds=1, on_round=look)
