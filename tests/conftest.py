@@ -1,7 +1,19 @@
+import gc
 import os
 
-import torch
+import pytest
 
-# The tests' tensors are small, and on a busy machine threads that wait for each other cost far more than they give.
-os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
-torch.set_num_threads(1)
+# The tests' arrays are small, and on a busy machine threads that wait for each other cost far more than they give.
+# PyTorch and NumPy read this as they are imported, here and in the processes that tests start.
+os.environ["OMP_NUM_THREADS"] = "1"
+gc.set_threshold(50_000)  # as the `hansa` command does
+
+
+def pytest_collection_finish():
+    gc.freeze()  # all that is imported by now stays
+
+
+@pytest.fixture
+def no_lone_models(monkeypatch):
+    """Training each site alone takes half of a run, and has no bearing on the federated model's score."""
+    monkeypatch.setattr("hansa.launch.table_sites.TableSites.compare", lambda *_: {})

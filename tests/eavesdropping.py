@@ -1,10 +1,9 @@
-"""`python eavesdropping.py LOG ARGUMENTS...` is `hansa ARGUMENTS...`, and appends all that TLS decrypts to LOG."""
+"""A `hansa` command that appends all that TLS decrypts to a file."""
 
 import os
 import ssl
-import sys
 
-from hansa.cli import program
+import forks
 
 
 def logged(read, log):
@@ -16,7 +15,7 @@ def logged(read, log):
     return reading
 
 
-if __name__ == "__main__":
-    log = os.open(sys.argv.pop(1), os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+def command(heard, *arguments):
+    log = os.open(heard, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     ssl.SSLSocket.read, ssl.SSLObject.read = logged(ssl.SSLSocket.read, log), logged(ssl.SSLObject.read, log)
-    program()
+    forks.command(*arguments)

@@ -1,6 +1,5 @@
 """The process of one rank in tests/parallel, and the model and modes that those tests share."""
 
-import gc
 import multiprocessing
 import os
 import threading
@@ -15,10 +14,6 @@ from torch import nn
 
 from hansa.parallel import Parallel
 
-# Ranks are forked after these imports. Polars cannot be among them, as its threads would be lost.
-PRELOADED = ["hansa.site", "hansa.local.trainee", "hansa.parallel.pipeline", "torch._dynamo"]
-PRELOADED += ["hansa.vertical.parallel", "transformers.models.gpt2.modeling_gpt2"]
-
 
 def end_with_the_tests():
     """A rank that waits for another would outlive tests that were killed."""
@@ -29,7 +24,6 @@ def end_with_the_tests():
 def serve(pipe, rank, size, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    gc.freeze()  # or each collection would go through, and so copy, all that was preloaded
     threading.Thread(target=end_with_the_tests, daemon=True).start()
     dist.init_process_group("gloo", store.as_uri(), timedelta(seconds=120), size, rank)
     while True:

@@ -1,8 +1,6 @@
-"""`python split_chain.py NAME FOLDER PORT EPOCH` is one organisation of a chain, which dies after that epoch."""
+"""A chain of three organisations, and the process of one of them, which dies after some epoch."""
 
 import os
-import sys
-from pathlib import Path
 
 import safetensors.torch
 import torch
@@ -40,7 +38,3 @@ def take_part(name, folder, port, dies_after):
         together.join(url, DATA.get(name), **place, **hook)
         (together := federation(chain(), name)).load(place["out"])
         together.join_prediction(url, NEW.get(name), approve=together.manifest().fingerprint, **place)
-
-
-if __name__ == "__main__":
-    take_part(sys.argv[1], Path(sys.argv[2]), *map(int, sys.argv[3:]))

@@ -26,12 +26,14 @@ def scores(folder, sites, tests, *options, seed=0):
 
 
 @pytest.mark.parametrize(("folder", "metric", "least"), [("heart", "auc", 0.87), ("heart/flamby", "accuracy", 0.77)])
+@pytest.mark.usefixtures("no_lone_models")
 def test_heart(tmp_path, folder, metric, least):
     sites, tests = (list((DATA / folder / part).iterdir()) for part in ("train", "test"))
     found = mean(scores(tmp_path, sites, tests, "--label", "disease", seed=seed)[metric] for seed in range(5))
     assert found >= least
 
 
+@pytest.mark.usefixtures("no_lone_models")
 def test_adult_by_workclass(tmp_path):
     def employer(row):
         return next((kind for kind in ("Private", "gov", "Self") if kind in row["workclass"]), "other")

@@ -1,11 +1,11 @@
 """`serve` and `join`, as processes over TLS on loopback."""
 
 import json
-import subprocess
 import sys
 import time
 from contextlib import ExitStack
 
+import forks
 import pytest
 import safetensors.torch
 import torch
@@ -31,23 +31,21 @@ class Parties(ExitStack):
         return ["join", f"https://localhost:{self.port}", *own, "--data", self.files[name]]
 
     def start(self, name, *options):
-        command = [sys.executable, "-m", "hansa", *map(str, [*self.arguments(name), *options]), "--json"]
-        log = self.enter_context((self.folder / f"{name}.log").open("a"))
-        process = self.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True))
-        self.callback(process.kill)
+        files = self.folder / f"{name}.json", self.folder / f"{name}.log"
+        process = forks.start(forks.command, [*self.arguments(name), *options, "--json"], *files)
+        self.callback(forks.kill, process)
         return process
 
     def wait_for(self, hub, name, lines):
         path = self.folder / "hub" / name
         while not (path.exists() and path.read_text().count("\n") >= lines):
-            assert hub.poll() is None, (self.folder / "hub.log").read_text()
+            assert hub.is_alive(), (self.folder / "hub.log").read_text()
             time.sleep(0.01)
 
     def results(self, processes):
-        outputs = {name: process.communicate(timeout=90)[0] for name, process in processes.items()}
         for name, process in processes.items():
-            assert process.returncode == 0, (self.folder / f"{name}.log").read_text()
-        return {name: json.loads(output) for name, output in outputs.items()}
+            assert forks.exit_code(process) == 0, (self.folder / f"{name}.log").read_text()
+        return {name: json.loads((self.folder / f"{name}.json").read_text()) for name in processes}
 
 
 def assert_same_weights(found, expected):
@@ -65,8 +63,7 @@ def test_four_hospitals_get_the_simulations_model_despite_kills(tmp_path, more):
         processes = {name: parties.start(name) for name in [*parties.files, "hub"]}
         for victim, rounds in (("va", 7), ("hub", 21)):
             parties.wait_for(processes["hub"], "rounds.jsonl", rounds)
-            processes[victim].kill()
-            processes[victim].wait()
+            forks.kill(processes[victim])
             processes[victim] = parties.start(victim)
         results = parties.results(processes)
     for name, result in results.items():
@@ -175,8 +172,7 @@ def test_a_private_secure_job_is_charged_to_each_sites_ledger_and_survives_a_kil
         assert_refused(hansa(*parties.arguments("a"), "--cap", 2), "above its cap")
         processes = {name: parties.start(name) for name in ("a", "b", "c", "hub")}
         parties.wait_for(processes["hub"], "rounds.jsonl", 5)
-        processes["b"].kill()
-        processes["b"].wait()
+        forks.kill(processes["b"])
         results = parties.results(processes | {"b": parties.start("b")})
     assert all(3.5 < result["privacy"]["epsilon"] <= 4 for result in results.values())
     assert results["a"]["sites"]["a"]["training_rows"] == 1500

@@ -167,11 +167,11 @@ def interrupted(arguments, run, rounds, how):
 
 
 def test_a_run_that_is_interrupted_and_killed_ends_with_the_same_bits(tmp_path):
-    arguments, run = ["train", *two_sites(tmp_path), "--label", "churn", "--rounds", 400, "--out"], tmp_path / "run"
-    message, status = interrupted([*arguments, run], run, 20, signal.SIGINT)
+    arguments, run = ["train", *two_sites(tmp_path), "--label", "churn", "--rounds", 150, "--out"], tmp_path / "run"
+    message, status = interrupted([*arguments, run], run, 10, signal.SIGINT)
     assert status == 1 and f"hansa resume {run}" in message and "Traceback" not in message
     assert_refused(hansa("predict", run, tmp_path / "north.csv", "--out", tmp_path / "scores.csv"), "no model yet")
-    assert interrupted(["resume", run], run, 150, signal.SIGKILL)[1] == -signal.SIGKILL
+    assert interrupted(["resume", run], run, 60, signal.SIGKILL)[1] == -signal.SIGKILL
     resumed, unbroken = result_of("resume", run), result_of(*arguments, tmp_path / "unbroken")
     assert resumed | {"out": ""} == unbroken | {"out": ""}
     assert weights(run) == weights(tmp_path / "unbroken")

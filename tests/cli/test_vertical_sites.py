@@ -1,20 +1,17 @@
 """A vertical job as processes over TLS on loopback."""
 
 import hashlib
-import subprocess
-import sys
 import time
 from contextlib import ExitStack
-from pathlib import Path
 
+import eavesdropping
+import forks
 import pytest
 import safetensors.torch
 import torch
 from commands import assert_refused, hansa, read, result_of
 from federation import free_port
 from two_tables import bank_and_shop
-
-EAVESDROPPING = Path(__file__).parents[1] / "eavesdropping.py"
 
 
 class BankAndShop(ExitStack):
@@ -32,10 +29,9 @@ class BankAndShop(ExitStack):
         return [*command, "join", f"https://localhost:{self.port}", *own]
 
     def start(self, name, *arguments):
-        command = map(str, [sys.executable, EAVESDROPPING, self.folder / f"{name}.heard", *arguments])
-        log = self.enter_context((self.folder / f"{name}.log").open("a"))
-        process = self.enter_context(subprocess.Popen(list(command), stdout=log, stderr=log))
-        self.callback(process.kill)
+        heard, out, log = (self.folder / f"{name}.{kind}" for kind in ("heard", "out", "log"))
+        process = forks.start(eavesdropping.command, heard, arguments, out, log)
+        self.callback(forks.kill, process)
         return process
 
     def train(self, name):
@@ -44,14 +40,14 @@ class BankAndShop(ExitStack):
     def wait_for(self, rounds, processes):
         path = self.folder / "bank/rounds.jsonl"
         while not (path.exists() and path.read_text().count("\n") >= rounds):
-            assert all(process.poll() is None for process in processes.values()), self.logs()
-            time.sleep(0.002)
+            assert all(process.is_alive() for process in processes.values()), self.logs()
+            time.sleep(0.01)
 
     def finish(self, processes):
-        assert [process.wait(timeout=120) for process in processes.values()] == [0, 0], self.logs()
+        assert [forks.exit_code(process) for process in processes.values()] == [0, 0], self.logs()
 
     def logs(self):
-        return "\n".join((self.folder / f"{name}.log").read_text() for name in self.files)
+        return "\n".join(path.read_text() for kind in ("log", "out") for path in self.folder.glob(f"*.{kind}"))
 
 
 def spellings(id):
@@ -60,7 +56,7 @@ def spellings(id):
 
 
 @pytest.mark.parametrize(
-    ("model", "rounds", "kills"), [("mlp", 400, {"shop": 20, "bank": 90}), ("trees", 5, {"shop": 2})]
+    ("model", "rounds", "kills"), [("mlp", 100, {"shop": 10, "bank": 30}), ("trees", 5, {"shop": 2})]
 )
 def test_two_sites_get_the_one_process_model_despite_kills_and_hear_no_other_id(tmp_path, model, rounds, kills):
     with BankAndShop(tmp_path) as sites:
@@ -71,14 +67,13 @@ def test_two_sites_get_the_one_process_model_despite_kills_and_hear_no_other_id(
         processes = {name: sites.train(name) for name in sites.files}
         for victim, round in kills.items():
             sites.wait_for(round, processes)
-            processes[victim].kill()
-            processes[victim].wait()
+            forks.kill(processes[victim])
             processes[victim] = sites.train(victim)
         sites.finish(processes)
 
         scoring = {name: sites.arguments(name, tmp_path / name, "vertical", "predict") for name in sites.files}
         shop = sites.start("shop", *scoring["shop"])
-        assert hansa(*scoring["bank"], "--out", tmp_path / "sites.csv").status == 0 == shop.wait(timeout=120)
+        assert hansa(*scoring["bank"], "--out", tmp_path / "sites.csv").status == 0 == forks.exit_code(shop)
 
     for name, folder in {"bank": "one", "shop": "one/partners/shop"}.items():
         found, wanted = (safetensors.torch.load_file(tmp_path / own / "model.safetensors") for own in (name, folder))

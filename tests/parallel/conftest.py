@@ -1,11 +1,11 @@
 """Groups of ranks on loopback. Each is started once, and runs whatever function a test hands it."""
 
-import multiprocessing
 import sys
 
 import cloudpickle
+import forks
 import pytest
-from ranks import PRELOADED, serve
+from ranks import serve
 
 SECONDS = 240
 
@@ -17,13 +17,10 @@ class Group:
 
     def _start(self):
         size, folder = self._size, self._make_folder()
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(PRELOADED)
         self.pipes, self.processes = [], []
         for rank in range(size):
-            near, far = context.Pipe()
-            self.processes.append(context.Process(target=serve, args=(far, rank, size, folder / "store")))
-            self.processes[-1].start()
+            near, far = forks.forking.Pipe()
+            self.processes.append(forks.start(serve, far, rank, size, folder / "store"))
             self.pipes.append(near)
             far.close()
 
@@ -48,8 +45,7 @@ class Group:
 
     def close(self):
         for process in self.processes:
-            process.kill()
-            process.join()
+            forks.kill(process)
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,5 @@
 """Every party a process of its own, killed at random moments."""
 
-import multiprocessing
 import random
 import signal
 import time
@@ -9,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import forks
 import pytest
 import safetensors.torch
 import torch
@@ -52,23 +52,17 @@ def await_round(log, number):
     pytest.fail(f"round {number} never landed")
 
 
-def forking():
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["hansa._public", "torch._dynamo"])
-    return context
-
-
 @pytest.mark.parametrize(("source", "secure"), [(synthetic, False), (heart, False), (synthetic, True)])
 def test_a_run_whose_parties_are_killed_ends_with_the_simulations_model(tmp_path, source, secure):
     data, model = source()
     federation, draw = Federation(tmp_path, list(data)), random.Random(source.__name__)
-    parties = {name: (take_part, (federation, name, model, own, secure)) for name, own in data.items()}
-    parties["hub"] = coordinate, (federation, model, ROUNDS, secure)
+    parties = {name: (take_part, federation, name, model, own, secure) for name, own in data.items()}
+    parties["hub"] = coordinate, federation, model, ROUNDS, secure
 
     with ExitStack() as stack:
 
         def start(name):
-            (process := forking().Process(target=parties[name][0], args=parties[name][1])).start()
+            process = forks.start(*parties[name])
             stack.callback(process.kill)
             return process
 
@@ -76,12 +70,10 @@ def test_a_run_whose_parties_are_killed_ends_with_the_simulations_model(tmp_path
         for number, victim in enumerate(draw.sample([*parties, "hub", "hub"], len(parties) + 2)):
             await_round(tmp_path / "run" / "rounds.jsonl", 1 + 4 * number)
             time.sleep(draw.uniform(0, 0.03))
-            running[victim].kill()
-            running[victim].join()
+            forks.kill(running[victim])
             running[victim] = start(victim)
         for process in running.values():
-            process.join(60)
-            assert process.exitcode == 0
+            assert forks.exit_code(process) == 0
 
     expected = make_scaffold(model).run(hansa.Simulator(data), ROUNDS).model.state_dict()
     found = safetensors.torch.load_file(tmp_path / "run" / "model.safetensors")
@@ -103,8 +95,7 @@ def test_a_secure_run_on_heart_goes_on_when_a_hospital_is_killed_in_mid_round(tm
     with ExitStack() as stack:
         for name, own in data.items():
             target = take_part if processes else partial(die_before_masking, 3)
-            processes.append(forking().Process(target=target, args=(federation, name, model, own, secure)))
-            processes[-1].start()
+            processes.append(forks.start(target, federation, name, model, own, secure))
             stack.callback(processes[-1].kill)
         sites = stack.enter_context(federation.coordinator(quorum=3))
         # Nobody is left out for being slow to start.

@@ -1,15 +1,13 @@
 """A chain of three organisations over TLS on loopback, against the same chain in one process."""
 
 import json
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import forks
 import pytest
 import safetensors.torch
-import split_chain
 from federation import free_port
-from split_chain import DATA, NEW, chain, federation
+from split_chain import DATA, NEW, chain, federation, take_part
 from split_parts import weights
 from torch.testing import assert_close
 
@@ -18,8 +16,9 @@ import hansa
 
 def exit_codes(name, folder, port, deaths):
     for dies_after in (*deaths, 0):
-        command = [sys.executable, split_chain.__file__, name, folder, str(port), str(dies_after)]
-        yield subprocess.run(command, check=False, timeout=300).returncode
+        process = forks.start(take_part, name, folder, port, dies_after)
+        yield forks.exit_code(process, 300)
+        forks.kill(process)
 
 
 @pytest.mark.parametrize("victim", ["bank", "shop"])
