@@ -94,6 +94,13 @@ def test_either_library_multiplies_the_factors(prefers, monkeypatch):
     assert_matches(wide, plain.clients(), optimizer=MOMENTUM)
 
 
+@pytest.mark.parametrize("prefers", [False, True])
+def test_inner_products_are_the_same_from_rows_or_columns(prefers, monkeypatch):
+    monkeypatch.setattr(products, "PREFERS_COLUMNS", prefers)
+    monkeypatch.setattr(products, "_ROWS_WORTH_A_COPY", 1)
+    assert_matches(wide, plain.clients(), optimizer=MOMENTUM)
+
+
 class Tokens(nn.Module):
     def __init__(self, vocabulary, **settings):
         super().__init__()

@@ -12,7 +12,7 @@ from torch import Tensor
 from hansa.core.blocks import Block, Term
 from hansa.local.batches import Indices
 from hansa.local.changes import Decayed
-from hansa.local.products import SharedProduct, times
+from hansa.local.products import SharedProduct, inner_products, times
 from hansa.local.sgd import Sgd
 
 
@@ -120,8 +120,9 @@ class Factored(Matrix):
         """Multiplies by the weights as they are now: the shared ones, and a multiple of each `first.mT @ second`."""
         result, clients = times(rows, shared), len(rows)
         left_of_start, *multiples = self.path[len(factors)].tolist()
-        for multiple, (first, second) in zip(multiples, factors, strict=False):
-            result.baddbmm_(torch.bmm(rows, first[:clients].mT), second[:clients], beta=left_of_start, alpha=multiple)
+        products = inner_products(rows, [first[:clients] for first, _ in factors])
+        for multiple, product, (_, second) in zip(multiples, products, factors, strict=False):
+            result.baddbmm_(product, second[:clients], beta=left_of_start, alpha=multiple)
             left_of_start = 1
         return result
 

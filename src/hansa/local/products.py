@@ -1,10 +1,10 @@
-"""The large matrix products that all the clients of a chunk share.
+"""The matrix products whose fastest form depends on the processor.
 
 On AMD's processors PyTorch's BLAS leaves AVX-512 unused, and oneDNN multiplies about twice as fast. Elsewhere it is no
-faster, and `@` is used.
+faster, and `@` is used. On Intel's, small products take up to five times as long when their right side is transposed.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from hansa.core.blocks import Product
 
 _FEATURES: Mapping[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
 PREFERS_ONEDNN = bool(_FEATURES.get("avx512_f") and _FEATURES.get("sse4a"))  # only AMD has SSE4a
+PREFERS_COLUMNS = bool(_FEATURES.get("avx512_f") and not _FEATURES.get("sse4a"))
+_ROWS_WORTH_A_COPY = 16
 
 
 def _suits_onednn(matrix: Tensor) -> bool:
@@ -25,6 +27,14 @@ def times(rows: Tensor, matrix: Tensor) -> Tensor:
     if _suits_onednn(matrix):
         return torch.ops.mkldnn._linear_pointwise(rows, matrix.T, None, "none", [], "")
     return rows @ matrix if rows.dtype == matrix.dtype else (rows.to(matrix.dtype) @ matrix).to(rows.dtype)
+
+
+def inner_products(rows: Tensor, others: Sequence[Tensor]) -> Iterator[Tensor]:
+    """Gives each client's `rows @ other.mT`, for each of the others."""
+    if others and PREFERS_COLUMNS and rows.is_cpu and rows.shape[1] >= _ROWS_WORTH_A_COPY:
+        columns = rows.mT.contiguous()
+        return (torch.bmm(other, columns).mT for other in others)
+    return (torch.bmm(rows, other.mT) for other in others)
 
 
 class SharedProduct(Product):
