@@ -1,5 +1,9 @@
 BIN := .venv/bin
 
+# Python compiles only what is imported, and keeps it. pip would spend minutes compiling all the rest.
+INSTALL := $(BIN)/pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint
 
 demo: .venv/demo
@@ -9,17 +13,17 @@ demo: .venv/demo
 	$(BIN)/hansa report build/digits/run
 
 test: .venv/dev
-	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --num-workers 2
 	$(BIN)/lint-imports
 
 # Each of these files marks an extra as installed. PyTorch goes first, so that pip does not choose another build.
 .venv/demo .venv/dev: .venv/%: pyproject.toml
 	test -x $(BIN)/python || python3 -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable '.[$*]'
+	$(INSTALL) torch==2.13.0
+	$(INSTALL) --editable '.[$*]'
 	touch $@

@@ -7,7 +7,7 @@ import sys
 
 # Polars cannot be among these, as its threads would be lost.
 PRELOADED = ["hansa._public", "hansa.cli", "hansa.site", "hansa.local.trainee", "hansa.parallel.pipeline"]
-PRELOADED += ["hansa.vertical.parallel", "torch._dynamo", "transformers.models.gpt2.modeling_gpt2"]
+PRELOADED += ["hansa.vertical.parallel", "torch._dynamo"]
 
 forking = multiprocessing.get_context("forkserver")
 forking.set_forkserver_preload(PRELOADED)
