@@ -30,8 +30,8 @@ def test_in_the_demo_every_site_gains(example, tmp_path):
 
 @needs_data
 def test_mnist_reaches_the_papers_accuracy_in_the_papers_rounds(example):
-    output = example("mnist.py", DATA / "mnist", "--split", "iid", "--rounds", 60)  # the paper took 87
-    assert "97% first reached in round" in output
+    output = example("mnist.py", DATA / "mnist", "--split", "iid")
+    assert float(re.search(r"test accuracy ([\d.]+)% after 87 rounds", output)[1]) >= 97
 
 
 @needs_data

@@ -44,7 +44,7 @@ class Parties(ExitStack):
 
     def results(self, processes):
         for name, process in processes.items():
-            assert forks.exit_code(process) == 0, (self.folder / f"{name}.log").read_text()
+            assert forks.exit_code(process, 90) == 0, (self.folder / f"{name}.log").read_text()
         return {name: json.loads((self.folder / f"{name}.json").read_text()) for name in processes}
 
 

@@ -73,7 +73,7 @@ def test_a_run_whose_parties_are_killed_ends_with_the_simulations_model(tmp_path
             forks.kill(running[victim])
             running[victim] = start(victim)
         for process in running.values():
-            assert forks.exit_code(process) == 0
+            assert forks.exit_code(process, 60) == 0
 
     expected = make_scaffold(model).run(hansa.Simulator(data), ROUNDS).model.state_dict()
     found = safetensors.torch.load_file(tmp_path / "run" / "model.safetensors")
